@@ -1,0 +1,9 @@
+"""Cubic-regularized policy Newton methods for Stable-Baselines3."""
+
+from sb3_crpn.algorithms.acrpn import ACRPN
+from sb3_crpn.algorithms.crpn import CRPN
+from sb3_crpn.algorithms.reinforce import REINFORCE
+from sb3_crpn.solvers import solve_cubic
+
+__version__ = "0.1.0"
+__all__ = ["ACRPN", "CRPN", "REINFORCE", "solve_cubic"]

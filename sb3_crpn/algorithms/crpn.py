@@ -1,0 +1,248 @@
+"""Algorithm 1 of the paper."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import explained_variance
+
+from sb3_crpn.algorithms.base import PolicyGradient
+from sb3_crpn.estimators import derivatives
+from sb3_crpn.estimators.critic import critic_parameters, fit_critic
+from sb3_crpn.estimators.divergence import KLMeter
+from sb3_crpn.estimators.shrinkage import hessian_trust
+from sb3_crpn.geometry import EuclideanNorm, FisherNorm
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch, in_time_order
+from sb3_crpn.solvers import AUTO_DENSE_SIZE, CubicModel, CubicSolution, CubicSolver, LanczosSolver, get_solver
+from sb3_crpn.solvers.dense import check_dense_size
+from sb3_crpn.solvers.model import NumericalError, Operator
+
+MAX_ALPHA_RAISES = 30
+# Far below the gradient's sampling error, and within reach of float32 products
+_LARGE_POLICY_SOLVER = LanczosSolver(max_products=100, tolerance=1e-2)
+
+
+class Proposal(NamedTuple):
+    solution: CubicSolution
+    alpha: float
+    step: th.Tensor
+    kl: float
+
+
+class CRPN(PolicyGradient):
+    """
+    Cubic-regularized policy Newton (Maniyar et al., AISTATS 2024). Each update minimizes
+    ``g.s + s.Hs/2 + alpha |s|^3/6``, where ``g`` and ``H`` are the sampled gradient and Hessian of the negative return.
+    The defaults are a practical recipe, and ``PAPER_KWARGS`` the published one.
+
+    :param policy: MlpPolicy, CnnPolicy, MultiInputPolicy, LinearPolicy, SoftmaxMlpPolicy, or an ``ActorCriticPolicy`` class
+    :param env: The environment, or its Gymnasium id
+    :param learning_rate: The critic's learning rate, or a schedule
+    :param n_steps: Steps from each environment per update, or a schedule. By default 1,024 in all, and at least 16 each.
+    :param n_episodes: Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
+    :param n_hessian_episodes: Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's episodes.
+    :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
+    :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
+    :param target_kl: Alpha is raised until the step's mean KL divergence is under this. None keeps alpha fixed.
+    :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
+    :param hessian: The estimator: "causal", "paper" (Theorem 1), or None for no curvature
+    :param hessian_trace: How far back the causal Hessian links steps. 1 is unbiased; less has lower variance.
+    :param shrink_hessian: Scale the Hessian by its measured reliability
+    :param norm: The norm of the cubic term: "fisher" or "euclidean"
+    :param momentum: The decay of the moving average of the gradient and the Fisher matrix
+    :param gamma: The discount factor
+    :param discount_from_start: Discount each step's weight from the episode's start, as Theorem 1 does
+    :param use_critic: Weigh steps by generalized advantages. If False, by Monte Carlo returns.
+    :param gae_lambda: The bias-variance trade-off of those advantages. Unused without a critic.
+    :param n_critic_updates: The critic's passes over each batch
+    :param batch_size: The critic's minibatch size
+    :param normalize_advantage: Standardize the weights over the batch (True), in each episode ("episode"), or not
+    :param ent_coef: The weight of an entropy bonus, which enters the gradient only
+    :param normalize_observations: Keep running statistics of Box observations in the policy, and standardize by them
+    :param scale_actions: Fit the initial policy to the range of a Box action space: its centre, its output scale and,
+        unless ``policy_kwargs`` has ``log_std_init``, its noise
+    :param use_sde: Must be False
+    :param stats_window_size: How many episodes the logged means cover
+    :param tensorboard_log: The folder for TensorBoard logs, if any
+    :param policy_kwargs: Arguments for the policy
+    :param verbose: 0 for silence, 1 for logs, 2 for debugging
+    :param seed: The seed of the pseudo-random generators
+    :param device: cpu, cuda, ..., or auto
+    :param _init_setup_model: Whether to build the networks now
+    """
+
+    PAPER_KWARGS: ClassVar[dict[str, Any]] = dict(
+        n_episodes=50,
+        alpha=1e3,
+        target_kl=None,
+        solver="newton_cg",
+        hessian="paper",
+        shrink_hessian=False,
+        norm="euclidean",
+        momentum=0.0,
+        gamma=0.99,
+        use_critic=False,
+        normalize_advantage="episode",
+        normalize_observations=False,
+        scale_actions=False,
+    )
+
+    alpha: float | Schedule
+    target_kl: float | None
+    solver: str | CubicSolver
+    hessian: str | None
+    hessian_trace: float
+    shrink_hessian: bool
+    norm: str
+    momentum: float
+    n_critic_updates: int
+    batch_size: int
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 2e-3,
+        n_steps: int | Schedule | None = None,
+        *,
+        n_episodes: int | Schedule | None = None,
+        n_hessian_episodes: int | Schedule | None = None,
+        max_episode_steps: int = 100_000,
+        alpha: float | Schedule = 5.0,
+        target_kl: float | None = 0.04,
+        solver: str | CubicSolver = "auto",
+        hessian: Literal["causal", "paper"] | None = "causal",
+        hessian_trace: float = 0.9,
+        shrink_hessian: bool = True,
+        norm: Literal["fisher", "euclidean"] = "fisher",
+        momentum: float = 0.5,
+        gamma: float = 0.99,
+        discount_from_start: bool = False,
+        use_critic: bool = True,
+        gae_lambda: float = 0.95,
+        n_critic_updates: int = 5,
+        batch_size: int = 256,
+        normalize_advantage: bool | Literal["episode"] = True,
+        ent_coef: float = 0.0,
+        normalize_observations: bool = True,
+        scale_actions: bool = True,
+        use_sde: bool = False,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        **unknown: Any,
+    ):
+        super().__init__(locals(), unknown)
+
+    def _check_combination(self) -> None:
+        super()._check_combination()
+        if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
+            raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        if self.solver == "dense":
+            check_dense_size(sum(Actor.of(self.policy).sizes))
+
+    def _adopt(self, actor: Actor, sample: Batch) -> None:
+        self._critic_parameters = critic_parameters(actor, sample)
+        if self.hessian is not None:
+            derivatives.check_second_derivatives(actor, sample[:64])
+
+    def _update(self, actor: Actor, batch: Batch) -> None:
+        gradient, hessians = self._estimate(actor, batch)
+        averaged = self._memory.average("gradient", gradient, self.momentum)
+        norm = FisherNorm(actor, batch, self._memory, self.momentum) if self.norm == "fisher" else EuclideanNorm()
+        model, trust = self._cubic_model(norm, averaged, hessians)
+        solution, alpha, step, kl = self._propose(model, norm, KLMeter(actor, batch))
+        actor.move(step)
+        if self.use_critic:
+            self._train_critic(batch)
+
+        self._log_step(gradient, step, kl)
+        self.logger.record("train/alpha", alpha)
+        self.logger.record("train/hessian_trust", trust)
+        self.logger.record("train/min_curvature", solution.min_curvature)
+        self.logger.record("train/predicted_improvement", -solution.model_value)
+        self.logger.record("train/solver_products", solution.n_products)
+        self.logger.record("train/solver_residual", solution.residual)
+        self.logger.record("train/solver_converged", int(solution.converged))
+
+    def _estimate(self, actor: Actor, batch: Batch) -> tuple[th.Tensor, list[derivatives.SampledHessian]]:
+        """The mean gradient, and the Hessian's sums over the parts of its sample: none, one, or two halves."""
+        for_gradient = for_hessian = batch
+        if self.n_hessian_episodes is not None:  # the larger of the two samples is the whole batch
+            m, b = self._sizes
+            for_gradient, for_hessian = batch.sample_episodes(m), batch.sample_episodes(b)
+        causal = partial(derivatives.causal_coefficients, trace=self.hessian_trace)
+        coefficients = derivatives.paper_coefficients if self.hessian == "paper" else causal
+        parts = [] if self.hessian is None else for_hessian.halves() if self.shrink_hessian else [for_hessian]
+        hessians = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
+        if hessians and for_hessian is for_gradient:
+            total = th.stack([hessian.gradient() for hessian in hessians]).sum(0)
+        else:
+            total = derivatives.policy_gradient(actor, for_gradient)
+        return self._mean_gradient(actor, for_gradient, total), hessians
+
+    def _cubic_model(
+        self, norm: EuclideanNorm, gradient: th.Tensor, hessians: list[derivatives.SampledHessian]
+    ) -> tuple[CubicModel, float]:
+        """The model in the norm's coordinates, and the factor by which its Hessian is shrunk."""
+        sizes = [self._sample_size(hessian.batch) for hessian in hessians]
+
+        def mean_of(parts: list[derivatives.SampledHessian], factor: float = 1.0) -> Operator:
+            def product(vector: th.Tensor) -> th.Tensor:
+                step = norm.to_step(vector)
+                return norm.to_gradient(th.stack([part(step) for part in parts]).sum(0)) * (factor / sum(sizes))
+
+            return product
+
+        gradient, trust = norm.to_gradient(gradient), float(bool(hessians))
+        if hessians and self.shrink_hessian:
+            trust = hessian_trust([mean_of([half]) for half in hessians], sizes[0] / sum(sizes), gradient, self._memory)
+        return CubicModel(gradient, mean_of(hessians, trust) if trust else th.zeros_like), trust
+
+    def _solver_for(self, model: CubicModel) -> CubicSolver:
+        large = self.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
+        return _LARGE_POLICY_SOLVER if large else get_solver(self.solver)
+
+    def _propose(self, model: CubicModel, norm: EuclideanNorm, kl_of: KLMeter) -> Proposal:
+        return self._within_target_kl(partial(self._solver_for(model).solve, model), norm, kl_of)
+
+    def _within_target_kl(self, solve: Callable[[float], CubicSolution], norm: EuclideanNorm, kl_of: KLMeter) -> Proposal:
+        """Solve, raising alpha until the step respects ``target_kl``. The search starts at half the last alpha."""
+        alpha = self._now("alpha")
+        if self.target_kl is not None:
+            alpha = max(alpha, float(self._memory.entries.get("alpha", 0.0)) / 2)
+        for _ in range(MAX_ALPHA_RAISES):
+            solution = solve(alpha)
+            step = norm.to_step(solution.step)
+            kl = kl_of(step)
+            if kl < (self.target_kl or math.inf):
+                self._memory.entries["alpha"] = th.tensor(alpha, dtype=th.float64)
+                return Proposal(solution, alpha, step, kl)
+            if self.target_kl is None:
+                raise NumericalError("the step would make the policy non-finite")
+            alpha *= min(1.1 * kl / self.target_kl, 10.0)  # the divergence falls about as 1 / alpha
+        raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
+
+    def _train_critic(self, batch: Batch) -> None:
+        self._update_learning_rate(self.policy.optimizer)
+        values, returns = in_time_order(self.rollout_buffer.values), in_time_order(self.rollout_buffer.returns)
+        loss = fit_critic(self.policy, self._critic_parameters, batch, returns, self.n_critic_updates, self.batch_size)
+        if not math.isfinite(loss):
+            raise NumericalError("the critic's loss is not finite")
+        self.logger.record("train/value_loss", loss)
+        self.logger.record("train/explained_variance", explained_variance(values.astype(float), returns.astype(float)))
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_critic_parameters"]

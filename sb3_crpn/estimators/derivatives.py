@@ -1,0 +1,128 @@
+"""
+The sampled gradient and Hessian of the cost. With scores ``z_t = grad log pi(a_t|s_t)`` and weights ``w_t``:
+
+    g = sum w_t z_t        H v = sum c_t z_t + hess(sum w_t log pi_t) v
+
+where the coefficients ``c`` are made from ``w`` and the slopes ``u_t = z_t . v``, along each episode.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+import torch as th
+
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch, discounted_sums
+
+Coefficients = Callable[[Batch, np.ndarray], np.ndarray]
+
+
+def paper_coefficients(batch: Batch, slopes: np.ndarray) -> np.ndarray:
+    """The symmetric part of ``(sum w_t z_t)(sum z_t)^T``: Theorem 1."""
+    episodes = batch.episodes
+    return (batch.weights * np.bincount(episodes, slopes)[episodes] + np.bincount(episodes, batch.weights * slopes)[episodes]) / 2
+
+
+def causal_coefficients(batch: Batch, slopes: np.ndarray, trace: float) -> np.ndarray:
+    """``sum w_t (z_t z_t^T + z_t e_t^T + e_t z_t^T)``, with ``e_t = sum_{k<t} trace^(t-k) z_k``."""
+    earlier = discounted_sums(slopes, trace, batch.starts, future=False) - slopes
+    return batch.weights * earlier + discounted_sums(batch.weights * slopes, trace, batch.starts, future=True)
+
+
+def policy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
+    """``sum w_t z_t``, shape (n_parameters,)."""
+    return sum((_Graph(actor, part).weighted_scores(part.weights) for part in batch.chunks()), th.zeros(()))
+
+
+def entropy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
+    """The gradient of the entropy, summed over steps."""
+    total = th.zeros(())
+    for part in batch.chunks():
+        with actor.twice_differentiable():
+            _, log_prob, entropy = actor.policy.evaluate_actions(part.obs, part.actions)
+        entropy = -log_prob.square() / 2 if entropy is None else entropy  # the score-function form
+        total = total + actor.gradient(entropy, th.ones_like(entropy))
+    return total
+
+
+class _Graph:
+    """The autograd graph of one chunk of steps."""
+
+    def __init__(self, actor: Actor, chunk: Batch):
+        self.actor, self.log_prob = actor, actor.log_prob(chunk.obs, chunk.actions)
+        self.weights = th.as_tensor(chunk.weights).to(self.log_prob).requires_grad_()
+
+    def weighted_scores(self, weights: np.ndarray) -> th.Tensor:
+        return self.actor.gradient(self.log_prob, th.as_tensor(weights).to(self.log_prob))
+
+    @cached_property
+    def gradient(self) -> th.Tensor:
+        return self.actor.gradient(self.log_prob, self.weights, create_graph=True)
+
+    def slopes_and_curvature(self, vector: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """``u`` and ``hess(sum w_t log pi_t) v``: the derivatives of ``g . v`` in ``w`` and in theta (Appendix I)."""
+        inputs = [self.weights, *self.actor.parameters]
+        slopes, *curvature = th.autograd.grad(self.gradient, inputs, vector, True, allow_unused=True, materialize_grads=True)
+        return slopes, self.actor.flatten(curvature)
+
+
+class SampledHessian:
+    """
+    The Hessian summed over a batch, as a map ``v -> Hv``: two backward passes, however many episodes there are.
+    Only the first chunk's graph is kept, so memory does not grow with the batch. Valid while theta stands still.
+    """
+
+    def __init__(self, actor: Actor, batch: Batch, coefficients: Coefficients):
+        self.actor, self.batch, self.coefficients = actor, batch, coefficients
+        self._first, *self._others = batch.chunks()
+        self._kept = _Graph(actor, self._first)
+
+    def _graphs(self) -> Iterator[_Graph]:
+        yield self._kept
+        yield from (_Graph(self.actor, chunk) for chunk in self._others)
+
+    def gradient(self) -> th.Tensor:
+        """``policy_gradient`` of the same batch, reusing the kept graph."""
+        return sum((policy_gradient(self.actor, chunk) for chunk in self._others), self._kept.gradient.detach())
+
+    def __call__(self, vector: th.Tensor) -> th.Tensor:
+        product, slopes = th.zeros_like(vector), []
+        for graph in self._graphs():
+            chunk_slopes, curvature = graph.slopes_and_curvature(vector)
+            product += curvature
+            slopes.append(chunk_slopes)
+        coefficients = self.coefficients(self.batch, th.cat(slopes).cpu().double().numpy())
+        parts = np.split(coefficients, range(len(self._first), len(self.batch), len(self._first)))
+        return sum((graph.weighted_scores(part) for graph, part in zip(self._graphs(), parts, strict=True)), product)
+
+
+def check_second_derivatives(actor: Actor, batch: Batch) -> None:
+    """
+    Refuse a network with an operation that autograd cannot differentiate twice. Some raise; custom functions
+    silently drop out, which shows as a break of the identity ``sum w_t u_t = g . v``.
+    """
+    graph = _Graph(actor, Batch(batch.obs, batch.actions, batch.starts, np.cos(np.arange(len(batch)))))
+    try:
+        vector = graph.gradient.detach()
+        terms = graph.weights.detach() * graph.slopes_and_curvature(vector)[0]
+        culprits = _custom_functions(graph.log_prob)
+        if not culprits or abs(terms.sum() - vector @ vector) <= 1e-4 * terms.abs().sum():
+            return
+        cause = f"the backward pass of {' or '.join(culprits)} is not differentiable"
+    except RuntimeError as error:
+        cause = "; ".join([str(error), *_custom_functions(graph.log_prob)])
+    raise ValueError(
+        f"The policy uses an operation with no second derivative: {cause}. Replace it, freeze the layers before it "
+        "(requires_grad=False), or train without curvature (hessian=None)."
+    )
+
+
+def _custom_functions(output: th.Tensor) -> list[str]:
+    seen, stack = set(), [output.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [parent for parent, _ in node.next_functions]
+    names = {type(node).__name__ for node in seen if isinstance(node, th.autograd.function.BackwardCFunction)}
+    return sorted(name.removesuffix("Backward") for name in names)

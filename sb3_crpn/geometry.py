@@ -1,0 +1,147 @@
+"""
+The norm of the cubic term, as a change of variables ``s = W y``: solvers see ``W^T g``, ``W^T H W`` and ``|y|``.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch as th
+from torch import nn
+
+from sb3_crpn.memory import Memory
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.solvers.model import require_finite
+
+DAMPING = 0.1
+MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
+DIAGONAL_PROBES = 8
+LOG_STD_FISHER = 2.0
+
+
+class EuclideanNorm:
+    """``W = I``, as in the paper."""
+
+    def to_step(self, vector: th.Tensor) -> th.Tensor:
+        """``W y``."""
+        return vector
+
+    def to_gradient(self, vector: th.Tensor) -> th.Tensor:
+        """``W^T g``."""
+        return vector
+
+
+@dataclass(frozen=True)
+class _KroneckerBlock:
+    """A linear layer: where its ``[weight, bias]`` matrix is in theta, and its factors' eigenvectors (None if diagonal)."""
+
+    index: th.Tensor
+    outputs: th.Tensor | None
+    inputs: th.Tensor | None
+
+
+class FisherNorm(EuclideanNorm):
+    """
+    ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is about the step's KL divergence. Linear layers
+    get a Kronecker-factored block (Martens and Grosse, 2015), and all other parameters a diagonal.
+
+    :param decay: The rate at which the factors are averaged over updates. It must be the gradient's: momentum
+        holds directions that one batch's factors may take to be free, and a step along them wrecks the policy.
+    """
+
+    def __init__(self, actor: Actor, batch: Batch, memory: Memory, decay: float):
+        sample = batch[:: -(-len(batch) // batch.chunk_size)]
+        positions = th.arange(sum(actor.sizes), device=actor.policy.device).split(actor.sizes)
+        remaining = {parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)}
+        eigenvalues = actor.vector()
+        self._blocks = []
+        log_prob, factors = _kronecker_factors(actor, sample)
+        for name, (layer, *pair) in factors.items():
+            if layer.weight not in remaining:  # tied to an earlier layer's
+                continue
+            index = remaining.pop(layer.weight)
+            if layer.bias in remaining:
+                index = th.column_stack([index, remaining.pop(layer.bias)])
+            (output_values, outputs), (input_values, inputs) = (
+                _eigen(memory.average(f"fisher/{name}/{side}", factor, decay))
+                for side, factor in zip(("outputs", "inputs"), pair, strict=True)
+            )
+            eigenvalues[index] = th.outer(output_values, input_values)
+            self._blocks.append(_KroneckerBlock(index, outputs, inputs))
+        if (log_std := getattr(actor.policy, "log_std", None)) in remaining:
+            eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER
+        if remaining:
+            index = actor.flatten(list(remaining.values()))
+            eigenvalues[index] = memory.average("fisher/diagonal", _diagonal(log_prob, list(remaining)), decay)
+        self._scale = (eigenvalues + DAMPING).rsqrt()
+
+    def _rotate(self, vector: th.Tensor, into_eigenbasis: bool) -> th.Tensor:
+        result = vector.clone()
+        for block in self._blocks:
+            matrix = vector.take(block.index)
+            if block.outputs is not None:
+                matrix = (block.outputs.T if into_eigenbasis else block.outputs) @ matrix
+            if block.inputs is not None:
+                matrix = matrix @ (block.inputs if into_eigenbasis else block.inputs.T)
+            result.put_(block.index, matrix)
+        return result
+
+    def to_step(self, vector: th.Tensor) -> th.Tensor:
+        return self._rotate(self._scale * vector, into_eigenbasis=False)
+
+    def to_gradient(self, vector: th.Tensor) -> th.Tensor:
+        return self._scale * self._rotate(vector, into_eigenbasis=True)
+
+
+def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[nn.Linear, th.Tensor, th.Tensor]]]:
+    """Log-probabilities, and for each linear layer the second moments of its outputs' scores and of its inputs."""
+    trained = set(actor.parameters)
+    layers = {layer: name for name, layer in actor.policy.named_modules() if type(layer) is nn.Linear and layer.weight in trained}
+    calls: list[tuple[nn.Module, th.Tensor, th.Tensor]] = []
+
+    def tap(layer: nn.Module, inputs: Any, output: th.Tensor) -> th.Tensor:
+        # A zero added to the output receives its gradient, even if an in-place activation follows
+        calls.append((layer, inputs[0].detach().clone(), th.zeros_like(output, requires_grad=True)))
+        return output + calls[-1][2]
+
+    hooks = [layer.register_forward_hook(tap, prepend=True) for layer in layers]
+    try:
+        log_prob = actor.log_prob(sample.obs, sample.actions)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    taps = [call[2] for call in calls]
+    scores = th.autograd.grad(log_prob.sum(), taps, retain_graph=True, allow_unused=True) if taps else ()
+    factors = {}
+    for layer, name in layers.items():
+        used = [(call[1], score) for call, score in zip(calls, scores, strict=True) if call[0] is layer and score is not None]
+        if used:
+            inputs, outputs = (th.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*used, strict=True))
+            if layer.bias in trained:
+                inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
+            factors[name] = layer, _gram(outputs) / len(sample), _gram(inputs) / len(inputs)
+    return log_prob, factors
+
+
+def _gram(rows: th.Tensor) -> th.Tensor:
+    return rows.square().sum(0) if rows.shape[1] > MAX_FACTOR_SIZE + 1 else rows.T @ rows
+
+
+def _eigen(factor: th.Tensor) -> tuple[th.Tensor, th.Tensor | None]:
+    require_finite(factor, "The Fisher matrix")
+    if factor.ndim == 1:
+        return factor, None
+    # Constant inputs give exactly zero rows, on which LAPACK's float32 iteration can fail
+    jitter = 1e-6 * factor.diagonal().mean() * th.eye(len(factor), device=factor.device)
+    values, vectors = th.linalg.eigh(factor + jitter)
+    return values.clamp(min=0), vectors
+
+
+def _diagonal(log_prob: th.Tensor, parameters: list[nn.Parameter]) -> th.Tensor:
+    """The mean squared score, from sums with random signs. Each entry is pulled halfway to its tensor's mean, to tame noise."""
+    totals = [th.zeros_like(parameter) for parameter in parameters]
+    for _ in range(DIAGONAL_PROBES):
+        signs = th.randn_like(log_prob).sign()
+        scores = th.autograd.grad(log_prob, parameters, signs, retain_graph=True, allow_unused=True, materialize_grads=True)
+        totals = [total + score.square() for total, score in zip(totals, scores, strict=True)]
+    return Actor.flatten([(total + total.mean()) / 2 for total in totals]) / (DIAGONAL_PROBES * len(log_prob))

@@ -1,0 +1,139 @@
+"""The part of a policy that chooses actions, as a function of one parameter vector."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+from torch.distributions import Bernoulli, Categorical, kl_divergence
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import softplus
+
+from sb3_crpn.policies import SoftmaxMlpPolicy
+
+
+def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
+    """Whether the methods that PPO calls are overridden, so that ``get_distribution`` may not tell the truth."""
+    return not any(
+        type(policy).forward is known.forward and type(policy).evaluate_actions is known.evaluate_actions
+        for known in (ActorCriticPolicy, SoftmaxMlpPolicy)
+    )
+
+
+def evaluate(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
+    """Log-probabilities, shape (n,). As everywhere in SB3, the distribution stays behind in ``policy.action_dist``."""
+    if has_custom_distribution(policy):
+        return policy.evaluate_actions(obs, actions)[1]
+    return policy.get_distribution(obs).log_prob(actions)
+
+
+def parameters_behind(output: th.Tensor, policy: nn.Module) -> list[nn.Parameter]:
+    """The trainable parameters on which ``output`` depends."""
+    trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    if not output.requires_grad:
+        return []
+    gradients = th.autograd.grad(output.sum(), trainable, allow_unused=True)
+    return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
+
+
+def divergence(old: Any, new: Any) -> th.Tensor:
+    """KL(old || new), summed over the batch. It works on logits, where torch's gives infinity on underflow."""
+    if isinstance(old, list):
+        return th.stack([divergence(*pair) for pair in zip(old, new, strict=True)]).sum()
+    if isinstance(old, Categorical):
+        return th.where(old.probs > 0, old.probs * (old.logits - new.logits), 0.0).sum()
+    if isinstance(old, Bernoulli):
+        return (old.probs * (old.logits - new.logits) - softplus(old.logits) + softplus(new.logits)).sum()
+    return kl_divergence(old, new).sum()
+
+
+def _trainable_ids(policy: nn.Module) -> list[int]:
+    return [id(parameter) for parameter in policy.parameters() if parameter.requires_grad]
+
+
+class Actor:
+    """
+    The paper's theta: the trainable parameters that the log-probability depends on, whatever their names.
+
+    :param obs: Some observations, and ``actions`` taken on them, from which to find those parameters
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor):
+        self.policy = policy
+        self._recurrent = any(isinstance(module, nn.RNNBase) for module in policy.modules())
+        with th.enable_grad():
+            self.parameters = parameters_behind(self.log_prob(obs, actions), policy)
+        if not self.parameters:
+            raise ValueError("The policy has no trainable actor parameter. Set requires_grad=True on at least one.")
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self._trainable = _trainable_ids(policy)
+
+    @classmethod
+    def of(cls, policy: ActorCriticPolicy) -> "Actor":
+        """The actor as seen from one random observation, for when no rollout is at hand."""
+        policy.set_training_mode(False)
+        obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
+        with th.no_grad():
+            actions = policy(obs, deterministic=True)[0]
+        return cls(policy, obs, actions.flatten(1) if actions.ndim > 1 else actions)
+
+    def describes(self, policy: ActorCriticPolicy) -> bool:
+        """False once parameters have been frozen, thawed or replaced."""
+        return self._trainable == _trainable_ids(policy)
+
+    @contextmanager
+    def twice_differentiable(self) -> Iterator[None]:
+        """Avoid the fused attention and cuDNN recurrent kernels, which have no second derivative."""
+        enabled = th.backends.cudnn.enabled
+        th.backends.cudnn.enabled = enabled and not self._recurrent
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            th.backends.cudnn.enabled = enabled
+
+    def log_prob(self, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
+        with self.twice_differentiable():
+            return evaluate(self.policy, obs, actions)
+
+    def distribution(self, obs: PyTorchObs, actions: th.Tensor) -> Any:
+        """The torch distribution of actions, or a list of them, outside any graph."""
+        with th.no_grad():
+            if has_custom_distribution(self.policy):
+                self.policy.evaluate_actions(obs, actions)
+                return self.policy.action_dist.distribution
+            return self.policy.get_distribution(obs).distribution
+
+    def gradient(self, output: th.Tensor, weights: th.Tensor, create_graph: bool = False) -> th.Tensor:
+        """The gradient of ``weights . output``, as one vector. The graph is kept."""
+        return self.flatten(
+            th.autograd.grad(output, self.parameters, weights, True, create_graph, allow_unused=True, materialize_grads=True)
+        )
+
+    @staticmethod
+    def flatten(tensors: Sequence[th.Tensor]) -> th.Tensor:
+        return th.cat([tensor.reshape(-1) for tensor in tensors])
+
+    def vector(self) -> th.Tensor:
+        return self.flatten(self.parameters).detach()
+
+    @contextmanager
+    def moved(self, step: th.Tensor) -> Iterator[None]:
+        """Try ``theta + step`` without disturbing the graphs that were built at theta."""
+        saved = [parameter.data for parameter in self.parameters]
+        try:
+            for parameter, piece in zip(self.parameters, step.split(self.sizes), strict=True):
+                parameter.data = parameter.data + piece.view_as(parameter)
+            yield
+        finally:
+            for parameter, data in zip(self.parameters, saved, strict=True):
+                parameter.data = data
+
+    def move(self, step: th.Tensor) -> None:
+        with th.no_grad():
+            for parameter, piece in zip(self.parameters, step.split(self.sizes), strict=True):
+                parameter += piece.view_as(parameter)

@@ -1,0 +1,31 @@
+"""The names that SB3's rollout loop shows to callbacks but ours does not compute on every step."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.utils import obs_as_tensor
+
+_LAZY = ("obs_tensor", "values", "log_probs")
+
+
+class CallbackLocals(dict[str, Any]):
+    """A callback's ``locals``, which works out ``obs_tensor``, ``values`` and ``log_probs`` when they are asked for."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or (key in _LAZY and super().__contains__("actions"))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default
+
+    @th.no_grad()
+    def __missing__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        policy = self["self"].policy
+        obs = obs_as_tensor(self["self"]._last_obs, policy.device)
+        if key != "log_probs":
+            return obs if key == "obs_tensor" else policy.predict_values(obs)
+        actions = th.as_tensor(self["actions"], device=policy.device)
+        flat = actions.flatten() if isinstance(policy.action_space, spaces.Discrete) else actions.flatten(1).float()
+        return policy.evaluate_actions(obs, flat)[1]

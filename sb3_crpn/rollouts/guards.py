@@ -1,0 +1,69 @@
+"""Refusing what an environment offers or returns, before it can do harm."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_crpn.rollouts.batch import map_obs
+
+LARGEST = np.finfo(np.float32).max  # the networks compute in float32
+
+
+class NonFiniteSampleError(ValueError):
+    """An environment returned NaN or infinity."""
+
+
+def check_space(space: spaces.Space, role: str) -> None:
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            check_space(part, f"{role} {key!r}")
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start != 0):
+        raise ValueError(
+            f"The {role} space has start={space.start}, but SB3's policies count from 0. Shift it to start=0 with "
+            "gymnasium.wrappers.TransformAction or TransformObservation."
+        )
+
+
+def _first_bad(values: Any, what: str) -> str | None:
+    if isinstance(values, dict):
+        return next(filter(None, (_first_bad(part, f"{what} {key!r}") for key, part in values.items())), None)
+    if values.dtype.kind != "f" or np.abs(values).max(initial=0) <= LARGEST:
+        return None
+    where = tuple(np.argwhere(~(np.abs(values) <= LARGEST))[0])
+    return f"{what} ({values[where]}) from environment {where[0]}"
+
+
+def check_finite(obs: Any, rewards: np.ndarray, step: int, vec_normalize: VecNormalize | None = None) -> None:
+    problem = _first_bad(rewards, "reward") or _first_bad(obs, "observation")
+    if problem is None:
+        return
+    if vec_normalize is not None:  # its statistics spread one bad value to every environment
+        problem = _first_bad(vec_normalize.old_obs, "observation") or _first_bad(vec_normalize.old_reward, "reward") or problem
+    raise NonFiniteSampleError(
+        f"Non-finite {problem} at step {step}. The model is as it was after its last update, and can be saved. "
+        "Fix the environment, or find the cause with stable_baselines3.common.vec_env.VecCheckNan."
+    )
+
+
+def check_terminal_observation(obs: Any, env: int, step: int) -> None:
+    """It is checked apart, because a vector environment returns the next episode's first observation in its place."""
+    rows = map_obs(lambda x: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), obs)
+    check_finite(rows, np.zeros(1), step)
+
+
+@contextmanager
+def protecting(vec_normalize: VecNormalize | None) -> Iterator[None]:
+    """Put VecNormalize's statistics back if a bad sample reaches them."""
+    names = [name for name in ("obs_rms", "ret_rms", "returns") if name in getattr(vec_normalize, "__dict__", ())]
+    saved = {name: copy.deepcopy(getattr(vec_normalize, name)) for name in names}
+    try:
+        yield
+    except NonFiniteSampleError:
+        for name, value in saved.items():
+            setattr(vec_normalize, name, value)
+        raise
