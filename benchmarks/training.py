@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+import yaml
 from sb3_contrib import TRPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -13,21 +14,41 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from benchmarks.jobs import Record
+from benchmarks.jobs import RESULTS, Record
+from sb3_crpn import ACRPN, CRPN
 
 N_BINS = 100
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
 
 
+OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
+    "CRPN": (CRPN, {}),
+    "ACRPN": (ACRPN, {}),
+    "ACRPN, no Hessian": (ACRPN, dict(hessian=None)),
+    "ACRPN, unshrunk Hessian": (ACRPN, dict(shrink_hessian=False)),
+    "ACRPN, Euclidean norm": (ACRPN, dict(norm="euclidean")),
+}
+
+
 def make_agent(agent: str, task: str, env: VecEnv, seed: int) -> BaseAlgorithm:
     common: dict[str, Any] = dict(seed=seed, device="cpu")
+    if agent in OURS:
+        algorithm, settings = OURS[agent]
+        return algorithm("MlpPolicy", env, **settings, **common)
+    if agent == "ACRPN, Zoo settings":
+        settings = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/acrpn.yml").read_text())[task]
+        return ACRPN(
+            env=env, **{key: value for key, value in settings.items() if key not in ("n_envs", "n_timesteps")}, **common
+        )
     n_steps = PEER_BATCH // env.num_envs
-    if agent == "PPO":
-        return PPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **common)
-    if agent == "PPO, no wrapper":
-        return PPO("MlpPolicy", env, n_steps=n_steps, **common)
+    if agent in ("PPO", "PPO, no wrapper"):
+        return PPO("MlpPolicy", VecNormalize(env) if agent == "PPO" else env, n_steps=n_steps, **common)
     settings = ZOO_TRPO | dict(target_kl=0.04 if task.startswith("HalfCheetah") else 0.01)
+    if agent == "TRPO, matched":
+        ours = CRPN("MlpPolicy", env, device="cpu")
+        noise = dict(log_std_init=ours.policy.log_std.mean().item())
+        settings |= dict(gamma=ours.gamma, gae_lambda=ours.gae_lambda, policy_kwargs=noise)
     return TRPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **settings, **common)
 
 

@@ -96,7 +96,9 @@ class FisherNorm(EuclideanNorm):
 def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[nn.Linear, th.Tensor, th.Tensor]]]:
     """Log-probabilities, and for each linear layer the second moments of its outputs' scores and of its inputs."""
     trained = set(actor.parameters)
-    layers = {layer: name for name, layer in actor.policy.named_modules() if type(layer) is nn.Linear and layer.weight in trained}
+    layers = {
+        layer: name for name, layer in actor.policy.named_modules() if type(layer) is nn.Linear and layer.weight in trained
+    }
     calls: list[tuple[nn.Module, th.Tensor, th.Tensor]] = []
 
     def tap(layer: nn.Module, inputs: Any, output: th.Tensor) -> th.Tensor:
@@ -116,7 +118,9 @@ def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str
     for layer, name in layers.items():
         used = [(call[1], score) for call, score in zip(calls, scores, strict=True) if call[0] is layer and score is not None]
         if used:
-            inputs, outputs = (th.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*used, strict=True))
+            inputs, outputs = (
+                th.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*used, strict=True)
+            )
             if layer.bias in trained:
                 inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
             factors[name] = layer, _gram(outputs) / len(sample), _gram(inputs) / len(inputs)

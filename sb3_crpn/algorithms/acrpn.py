@@ -50,7 +50,9 @@ class ACRPN(CRPN):
     def _check_combination(self) -> None:
         super()._check_combination()
         if self.epsilon is not None and self.hessian is None:
-            raise ValueError("epsilon tests for a second-order stationary point, which hessian=None cannot see. Drop one of them.")
+            raise ValueError(
+                "epsilon tests for a second-order stationary point, which hessian=None cannot see. Drop one of them."
+            )
 
     def _solver_for(self, model: CubicModel) -> CubicSolver:
         if self.solver in ("auto", "lanczos"):

@@ -75,7 +75,6 @@ class PolicyGradient(OnPolicyAlgorithm):
         )
         vars(self).update(parsed)
         self._default_n_steps: int | None = None
-        self._episode_ages = np.zeros(0, dtype=int)
         self._format_version = checkpoints.FORMAT_VERSION
         if arguments["_init_setup_model"]:
             self._setup_model()
@@ -94,9 +93,17 @@ class PolicyGradient(OnPolicyAlgorithm):
         self.set_random_seed(self.seed)
         buffer_class = DictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else RolloutBuffer
         self.rollout_buffer = buffer_class(
-            self._now("n_steps") or 1, self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
+            self._now("n_steps") or 1,
+            self.observation_space,
+            self.action_space,
+            self.device,
+            self.gae_lambda,
+            self.gamma,
+            self.n_envs,
         )
-        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, use_sde=False, **self.policy_kwargs)
+        policy = self.policy_class(
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=False, **self.policy_kwargs
+        )
         self.policy = policy.to(self.device)  # type: ignore[assignment]
         self._maybe_recommend_cpu("MlpPolicy")
         scaling_of(self.policy)
@@ -104,6 +111,7 @@ class PolicyGradient(OnPolicyAlgorithm):
             scale_to_action_range(self.policy, set_noise="log_std_init" not in self.policy_kwargs)
         self._memory = Memory()
         self._actor: Actor | None = None
+        self._episode_ages = np.zeros(self.n_envs, dtype=int)
         self._failed_updates = 0
         self._finished = False
 
@@ -154,17 +162,14 @@ class PolicyGradient(OnPolicyAlgorithm):
         obs, self._last_obs = self._last_obs, None
         guards.check_finite(obs, np.zeros(1), self.num_timesteps, self._vec_normalize_env)
         self._last_obs = obs
-        assert self._last_episode_starts is not None
-        if self._last_episode_starts.all():
-            self._episode_ages = np.zeros(self.n_envs, dtype=int)
+        # Zero exactly where an episode begins; a model loaded in mid-episode has lost the count
+        self._episode_ages = np.where(np.asarray(self._last_episode_starts), 0, self._episode_ages.clip(min=1))
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int | None
     ) -> bool:
         """Fill the buffer with ``n_rollout_steps`` from each environment, or with whole episodes. False if a callback stops it."""
         self.policy.set_training_mode(False)
-        if len(self._episode_ages) != env.num_envs:
-            self._check_start()
         recorder: StepRecorder | EpisodeRecorder
         if self.n_episodes is None:
             recorder = StepRecorder(rollout_buffer, n_rollout_steps or self._now("n_steps"), env.num_envs)
@@ -267,7 +272,7 @@ class PolicyGradient(OnPolicyAlgorithm):
         self.logger.record("train/approx_kl", kl)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_batch_ages", "_sizes"]
+        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_batch_ages", "_episode_ages", "_sizes"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_memory"], []

@@ -29,7 +29,7 @@ def check_format(path: str | Path | BufferedIOBase) -> None:
     if version is None:
         raise ValueError(
             "This file was not saved by sb3-crpn. Load it with the algorithm that saved it; to reuse its weights, "
-            "pass it to set_parameters(path, exact_match=False)."
+            "call model.policy.load_state_dict(other.policy.state_dict(), strict=False)."
         )
     if version > FORMAT_VERSION:
         raise ValueError(

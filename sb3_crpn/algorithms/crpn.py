@@ -232,7 +232,7 @@ class CRPN(PolicyGradient):
                 return Proposal(solution, alpha, step, kl)
             if self.target_kl is None:
                 raise NumericalError("the step would make the policy non-finite")
-            alpha *= min(1.1 * kl / self.target_kl, 10.0)  # the divergence falls about as 1 / alpha
+            alpha *= min(1.1 * (kl / self.target_kl) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
         raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
 
     def _train_critic(self, batch: Batch) -> None:

@@ -49,7 +49,9 @@ class Number:
             return value
         now = value(progress_remaining)
         now = max(1, round(now)) if self.whole and 0 < now < math.inf else now
-        return replace(self, schedule=False, optional=False).check(f"{name} at progress_remaining={progress_remaining:.3g}", now)
+        return replace(self, schedule=False, optional=False).check(
+            f"{name} at progress_remaining={progress_remaining:.3g}", now
+        )
 
 
 def _one_of(*choices: Any) -> Callable[[str, Any], Any]:

@@ -18,7 +18,12 @@ def critic_parameters(actor: Actor, sample: Batch) -> list[th.nn.Parameter]:
 
 
 def fit_critic(
-    policy: ActorCriticPolicy, parameters: list[th.nn.Parameter], batch: Batch, returns: np.ndarray, epochs: int, batch_size: int
+    policy: ActorCriticPolicy,
+    parameters: list[th.nn.Parameter],
+    batch: Batch,
+    returns: np.ndarray,
+    epochs: int,
+    batch_size: int,
 ) -> float:
     """Regress on ``returns`` in standardized units. Gives the last epoch's mean squared error, in those units."""
     targets, moments = th.as_tensor(returns, device=policy.device), scaling_of(policy).values

@@ -21,7 +21,9 @@ Coefficients = Callable[[Batch, np.ndarray], np.ndarray]
 def paper_coefficients(batch: Batch, slopes: np.ndarray) -> np.ndarray:
     """The symmetric part of ``(sum w_t z_t)(sum z_t)^T``: Theorem 1."""
     episodes = batch.episodes
-    return (batch.weights * np.bincount(episodes, slopes)[episodes] + np.bincount(episodes, batch.weights * slopes)[episodes]) / 2
+    return (
+        batch.weights * np.bincount(episodes, slopes)[episodes] + np.bincount(episodes, batch.weights * slopes)[episodes]
+    ) / 2
 
 
 def causal_coefficients(batch: Batch, slopes: np.ndarray, trace: float) -> np.ndarray:
@@ -104,10 +106,9 @@ def check_second_derivatives(actor: Actor, batch: Batch) -> None:
     """
     graph = _Graph(actor, Batch(batch.obs, batch.actions, batch.starts, np.cos(np.arange(len(batch)))))
     try:
-        vector = graph.gradient.detach()
-        terms = graph.weights.detach() * graph.slopes_and_curvature(vector)[0]
+        graph.slopes_and_curvature(graph.gradient.detach())
         culprits = _custom_functions(graph.log_prob)
-        if not culprits or abs(terms.sum() - vector @ vector) <= 1e-4 * terms.abs().sum():
+        if not culprits or all(_slopes_add_up(graph, index) for index in range(len(actor.sizes))):
             return
         cause = f"the backward pass of {' or '.join(culprits)} is not differentiable"
     except RuntimeError as error:
@@ -116,6 +117,14 @@ def check_second_derivatives(actor: Actor, batch: Batch) -> None:
         f"The policy uses an operation with no second derivative: {cause}. Replace it, freeze the layers before it "
         "(requires_grad=False), or train without curvature (hessian=None)."
     )
+
+
+def _slopes_add_up(graph: _Graph, index: int) -> bool:
+    """The identity along one parameter tensor, so that a layer with small gradients cannot hide behind the others."""
+    pieces = graph.gradient.detach().split(graph.actor.sizes)
+    vector = th.cat([piece * (position == index) for position, piece in enumerate(pieces)])
+    terms = graph.weights.detach() * graph.slopes_and_curvature(vector)[0]
+    return bool(abs(terms.sum() - vector @ vector) <= 1e-3 * terms.abs().sum() + 1e-12 * graph.gradient.square().sum())
 
 
 def _custom_functions(output: th.Tensor) -> list[str]:

@@ -7,7 +7,7 @@ import torch as th
 from sb3_crpn.memory import Memory
 from sb3_crpn.solvers.model import Operator
 
-DECAY = 0.9
+DECAY = 0.97
 
 
 def hessian_trust(halves: Sequence[Operator], share: float, gradient: th.Tensor, memory: Memory) -> float:
@@ -27,5 +27,6 @@ def hessian_trust(halves: Sequence[Operator], share: float, gradient: th.Tensor,
     for probe in (gradient, th.randn_like(gradient)):
         first, second = (half(th.nn.functional.normalize(probe, dim=0, eps=1e-30)).cpu().double() for half in halves)
         sums += th.stack([first @ second / (share * (1 - share)), (first + second).square().sum()])
+    memory.entries.setdefault("trust", th.zeros_like(sums))  # from zero, so that the first batch counts like any other
     signal, total = memory.average("trust", sums, DECAY).tolist()
     return min(max(signal / total, 0.0), 1.0) if total else 0.0

@@ -28,7 +28,9 @@ def complete_buffer(
         return array.reshape(buffer.n_envs, -1).T
 
     batch = Batch.from_buffer(buffer)
-    buffer.log_probs[:] = to_buffer(th.cat([evaluate(policy, part.obs, part.actions) for part in batch.chunks()]).cpu().numpy())
+    buffer.log_probs[:] = to_buffer(
+        th.cat([evaluate(policy, part.obs, part.actions) for part in batch.chunks()]).cpu().numpy()
+    )
     rewards = buffer.rewards.astype(np.float64)
     if use_critic and scaling_of(policy).values.count:
         buffer.values[:] = to_buffer(th.cat([policy.predict_values(part.obs) for part in batch.chunks()]).cpu().numpy())

@@ -43,7 +43,9 @@ def to_env_actions(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray
 
 def _is_plain_mlp(policy: ActorCriticPolicy) -> bool:
     space, scaling = policy.observation_space, scaling_of(policy)
-    hooks = [hook for module in policy.modules() for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())]
+    hooks = [
+        hook for module in policy.modules() for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    ]
     return (
         type(policy) in (MlpPolicy, LinearPolicy, ActorCriticPolicy)
         and policy.device.type == "cpu"

@@ -37,7 +37,9 @@ def get_solver(solver: str | CubicSolver) -> CubicSolver:
         return _SOLVERS[solver]
     if isinstance(solver, CubicSolver) and not isinstance(solver, type):
         return solver
-    raise ValueError(f"solver must be one of {list(_SOLVERS)}, or an instance with a solve(model, alpha) method, not {solver!r}")
+    raise ValueError(
+        f"solver must be one of {list(_SOLVERS)}, or an instance with a solve(model, alpha) method, not {solver!r}"
+    )
 
 
 def solve_cubic(

@@ -52,7 +52,7 @@ class LanczosSolver:
             probe.extend()
         return model.solution(step, alpha, converged, product, min(spectrum, default=math.inf))
 
-    
+
 def _minimize_on(space: Subspace, gradient: th.Tensor, alpha: float) -> tuple[th.Tensor, th.Tensor]:
     """The model's minimum ``s`` within ``space``, and ``Hs``."""
     if len(space) == 0:

@@ -110,7 +110,9 @@ class CubicModel:
         value, slope = self.value_and_gradient(step, alpha, product)
         lowest = min(min_curvature, self._min_curvature)
         step = require_finite(step.to(self._like), "The step")
-        return CubicSolution(step, value, float(slope.norm()), self.n_products, converged, lowest if lowest < math.inf else 0.0)
+        return CubicSolution(
+            step, value, float(slope.norm()), self.n_products, converged, lowest if lowest < math.inf else 0.0
+        )
 
 
 @runtime_checkable

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: train test lint bench
+
+train: .venv/.base
+	$(BIN)/python examples/humanoid.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# For a short trial: make bench ARGS=--quick
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+.venv/.base: setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable ".[dev,zoo,tune,ray]"
+	touch $@

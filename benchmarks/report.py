@@ -1,0 +1,120 @@
+"""Tables and pictures from recorded runs. Intervals are 95% bootstrap intervals over seeds."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib.pyplot as plt
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+from scipy.stats import gmean
+
+from benchmarks.jobs import Record, select
+
+N_RESAMPLES = 2000
+SMOOTHING = 5  # bins, centred, so that it delays no curve
+
+
+class Runs(NamedTuple):
+    """One agent on one task. The first axis is the seed, or the resample; the second is the hundredth of the run."""
+
+    returns: np.ndarray
+    steps: np.ndarray
+    cpu: np.ndarray
+    final: np.ndarray
+
+    def means(self, rng: np.random.Generator) -> "Runs":
+        """Row 0 is the mean over seeds, and the other rows are the means of resamples."""
+        n = len(self.final)
+        picks = np.vstack([np.arange(n), rng.integers(n, size=(N_RESAMPLES, n))])
+        return Runs(*(field[picks].mean(1) for field in self))
+
+
+def _curve(record: Record) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    episodes, returns = np.array(record["episodes"]), np.array(record["returns"])
+    bins, seen = np.arange(1, len(episodes) + 1), episodes > 0
+    curve = uniform_filter1d(np.interp(bins, bins[seen], returns[seen] / episodes[seen]), SMOOTHING, mode="nearest")
+    last_fifth = slice(len(bins) * 4 // 5, None)
+    return (
+        curve,
+        bins * record["steps"] / len(bins),
+        np.array(record["cpu"]),
+        returns[last_fifth].sum() / episodes[last_fifth].sum(),
+    )
+
+
+def _names(records: list[Record], field: str) -> list[str]:
+    return list(dict.fromkeys(record[field] for record in records))
+
+
+def _summaries(records: list[Record]) -> dict[tuple[str, str], Runs]:
+    rng = np.random.default_rng(0)
+    return {
+        (agent, task): Runs(*map(np.array, zip(*map(_curve, select(records, agent=agent, task=task)), strict=True))).means(rng)
+        for agent in _names(records, "agent")
+        for task in _names(records, "task")
+    }
+
+
+def _interval(values: np.ndarray, digits: int) -> str:
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return f"{values[0]:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def returns_table(records: list[Record]) -> str:
+    """The mean return over the last fifth of training, and the CPU seconds of a run."""
+    runs, tasks = _summaries(records), _names(records, "task")
+    rows = [["", *tasks, "CPU seconds"]]
+    for agent in _names(records, "agent"):
+        cpu = " / ".join(f"{runs[agent, task].cpu[0, -1]:.0f}" for task in tasks)
+        rows.append([agent, *(_interval(runs[agent, task].final, 0) for task in tasks), cpu])
+    return _table(rows)
+
+
+def _cost_to_reach(runs: Runs, level: np.ndarray, cost: str) -> np.ndarray:
+    """Where the mean curve first reaches ``level``; the end of the run if it never does."""
+    reached = runs.returns >= level[:, None]
+    return getattr(runs, cost)[np.arange(len(level)), np.where(reached.any(1), reached.argmax(1), -1)]
+
+
+def speedup_table(records: list[Record]) -> str:
+    """
+    What a peer spends to reach its own final return, over what we spend to reach it. Where we never do, it is instead what
+    the peer spends to reach ours, over what we spend: a ratio that is marked with a star, and is usually under 1.
+    """
+    runs, tasks = _summaries(records), _names(records, "task")
+    better_trpo = {task: max(["TRPO", "TRPO, matched"], key=lambda agent: runs[agent, task].final[0]) for task in tasks}
+    rows = [["Times fewer", *tasks, "Geometric mean"]]
+    for cost, unit in [("steps", "steps"), ("cpu", "CPU seconds")]:
+        for name, peers in [("PPO", dict.fromkeys(tasks, "PPO")), ("the better TRPO", better_trpo)]:
+            for agent in ["CRPN", "ACRPN"]:
+                ratios, cells = [], []
+                for task in tasks:
+                    ours, peer = runs[agent, task], runs[peers[task], task]
+                    missed = ours.returns.max(1) < peer.final
+                    level = np.where(missed, ours.final, peer.final)
+                    ratios.append(_cost_to_reach(peer, level, cost) / _cost_to_reach(ours, level, cost))
+                    cells.append(f"{ratios[-1][0]:.2f}" + "\\*" * bool(missed[0]))
+                rows.append([f"{agent}: {unit} to reach {name}", *cells, _interval(gmean(ratios), 2)])
+    return _table(rows)
+
+
+def draw(records: list[Record], path: Path) -> None:
+    runs, tasks = _summaries(records), _names(records, "task")
+    figure, axes = plt.subplots(
+        2, len(tasks), figsize=(3.4 * len(tasks), 5.8), layout="constrained", squeeze=False, sharey="col"
+    )
+    for (agent, task), summary in runs.items():
+        low, high = np.percentile(summary.returns[1:], [2.5, 97.5], axis=0)
+        for axis, x in zip(axes[:, tasks.index(task)], (summary.steps[0] / 1000, summary.cpu[0]), strict=True):
+            (line,) = axis.plot(x, summary.returns[0], label=agent, linestyle="-" if "CRPN" in agent else "--")
+            axis.fill_between(x, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+    for task, (top, bottom) in zip(tasks, axes.T, strict=True):
+        top.set(title=task, xlabel="Thousand steps")
+        bottom.set(xlabel="CPU seconds")
+    figure.supylabel("Mean episode return")
+    axes[0, 0].legend(fontsize=8)
+    figure.savefig(path, dpi=100)

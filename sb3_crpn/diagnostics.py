@@ -1,0 +1,105 @@
+"""How close a policy is to a second-order stationary point."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import check_for_correct_spaces
+
+from sb3_crpn.algorithms import settings
+from sb3_crpn.algorithms.base import PolicyGradient
+from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, check_second_derivatives, policy_gradient
+from sb3_crpn.estimators.weights import complete_buffer, discount_from_start
+from sb3_crpn.policies.acting import make_sampler, to_env_actions
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.guards import check_finite
+from sb3_crpn.rollouts.recorders import EpisodeRecorder
+from sb3_crpn.solvers import CubicModel
+from sb3_crpn.solvers.krylov import EigenProbe
+from sb3_crpn.solvers.model import Operator
+
+GRADIENT_GROUPS = 20
+LANCZOS_STEPS = 30
+
+
+@dataclass(frozen=True)
+class Stationarity:
+    """
+    Derivatives of the expected discounted cost (the negative return) in the actor's parameters.
+    A figure that does not stand well clear of its noise cannot be told from zero.
+
+    :param gradient_norm: The norm of the sampled gradient
+    :param gradient_noise: The norm that sampling error alone would give
+    :param min_eigenvalue: The sampled Hessian's smallest eigenvalue. Negative curvature is a way to more return.
+    :param eigenvalue_noise: The spectral norm of the sampling error, which bounds how far it moves an eigenvalue
+    """
+
+    gradient_norm: float
+    gradient_noise: float
+    min_eigenvalue: float
+    eigenvalue_noise: float
+
+
+def evaluate_stationarity(model: PolicyGradient, env: GymEnv | str, n_episodes: int = 100) -> Stationarity:
+    """
+    Estimate the gradient and Hessian without bias, from fresh episodes. The model is not changed.
+
+    :param model: A CRPN, ACRPN or REINFORCE model
+    :param env: The environment to play in; it is reset
+    :param n_episodes: How many episodes to play, at least 2. The noise falls as its square root.
+    """
+    n_episodes = replace(settings.COUNT, expected="a whole number of at least 2", test=lambda n: n >= 2)(
+        "n_episodes", n_episodes
+    )
+    batch = _play(model, env, n_episodes)
+    sample = next(batch.chunks())
+    actor = Actor(model.policy, sample.obs, sample.actions)
+    check_second_derivatives(actor, sample[:64])
+
+    n_groups, episodes = min(GRADIENT_GROUPS, n_episodes), batch.episodes
+    groups = [batch[episodes % n_groups == group] for group in range(n_groups)]
+    sums = th.stack([policy_gradient(actor, group) for group in groups])
+    gradient = sums.sum(0) / n_episodes
+    scatter = sums - th.tensor([[group.n_episodes] for group in groups]).to(sums) * gradient
+
+    halves = [batch[episodes % 2 == half] for half in (0, 1)]
+    first, second = (SampledHessian(actor, half, partial(causal_coefficients, trace=1.0)) for half in halves)
+    ratio = (halves[1].n_episodes / halves[0].n_episodes) ** 0.5  # makes the difference's mean zero and its variance the sum's
+    return Stationarity(
+        gradient_norm=float(gradient.norm()),
+        gradient_noise=float(scatter.norm()) * (n_groups / (n_groups - 1)) ** 0.5 / n_episodes,
+        min_eigenvalue=float(_spectrum(gradient, lambda v: first(v) + second(v))[0]) / n_episodes,
+        eigenvalue_noise=float(_spectrum(gradient, lambda v: first(v) * ratio - second(v) / ratio).abs().max()) / n_episodes,
+    )
+
+
+def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
+    """Whole episodes with Theorem 1's weights. The critic serves as a baseline, and nothing is bootstrapped from it."""
+    venv = model._wrap_env(maybe_make_env(env, 0))
+    check_for_correct_spaces(venv, model.observation_space, model.action_space)
+    buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device, 1.0, model.gamma)
+    recorder = EpisodeRecorder(buffer, n_episodes, venv.num_envs, model.max_episode_steps)
+    model.policy.set_training_mode(False)
+    sample, obs, ages, steps = make_sampler(model.policy), venv.reset(), np.zeros(venv.num_envs, dtype=int), 0
+    while not recorder.full:
+        actions = sample(obs)
+        new_obs, rewards, dones, infos = venv.step(to_env_actions(model.policy, actions))
+        steps += venv.num_envs
+        check_finite(new_obs, rewards, steps)
+        recorder.add(obs, ages, actions, rewards, dones, infos)
+        obs, ages = new_obs, (ages + 1) * ~dones
+    recorder.finish(obs, dones)
+    complete_buffer(buffer, model.policy, [], model.use_critic)
+    return discount_from_start(Batch.from_buffer(buffer), model.gamma, recorder.ages.ravel())
+
+
+def _spectrum(like: th.Tensor, operator: Operator) -> th.Tensor:
+    """Ascending Ritz values, whose ends approach the operator's extreme eigenvalues."""
+    probe = EigenProbe(CubicModel(like, operator).hessian_product, len(like))
+    while len(probe) < LANCZOS_STEPS and not probe.exhausted:
+        probe.extend()
+    return probe.values

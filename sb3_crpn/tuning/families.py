@@ -1,0 +1,72 @@
+"""The distributions that hyperparameters are drawn from, with the derivatives of their log-densities."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import digamma, polygamma
+
+LOGIT_RANGE = 4.0  # no choice becomes more than e^4 times rarer than the favourite, so the search keeps exploring
+CONCENTRATIONS = (0.3, 1e4)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """A choice among ``size``; theta holds the logits."""
+
+    size: int
+
+    def initial(self) -> np.ndarray:
+        return np.ones(self.size)
+
+    def _probabilities(self, theta: np.ndarray) -> np.ndarray:
+        weights = np.exp(theta - theta.max())
+        return weights / weights.sum()
+
+    def draw(self, theta: np.ndarray, rng: np.random.Generator) -> float:
+        return int((theta + rng.gumbel(size=self.size)).argmax())
+
+    def fisher(self, theta: np.ndarray) -> np.ndarray:
+        p = self._probabilities(theta)
+        return np.diag(p) - np.outer(p, p)
+
+    def derivatives(self, theta: np.ndarray, draw: float) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient and Hessian of ``log p(draw)``."""
+        return (np.arange(self.size) == draw) - self._probabilities(theta), -self.fisher(theta)
+
+    def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
+        return np.maximum(theta + step, (theta + step).max() - LOGIT_RANGE)
+
+
+@dataclass(frozen=True)
+class Beta:
+    """
+    A position from 0 to 1; theta holds the two concentrations.
+
+    :param logarithmic: Differentiate and step in their logarithms, where a step means the same at any concentration
+    """
+
+    logarithmic: bool
+
+    def initial(self) -> np.ndarray:
+        return np.ones(2)
+
+    def _jacobian(self, theta: np.ndarray) -> np.ndarray:
+        return theta if self.logarithmic else np.ones(2)
+
+    def draw(self, theta: np.ndarray, rng: np.random.Generator) -> float:
+        return min(max(rng.beta(theta[0], theta[1]), 1e-9), 1 - 1e-9)
+
+    def fisher(self, theta: np.ndarray) -> np.ndarray:
+        *own, shared = polygamma(1, [*theta, theta.sum()])
+        return (np.diag(own) - shared) * np.outer(self._jacobian(theta), self._jacobian(theta))
+
+    def derivatives(self, theta: np.ndarray, draw: float) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient and Hessian of ``log p(draw)``."""
+        score = (np.log([draw, 1 - draw]) - digamma(theta) + digamma(theta.sum())) * self._jacobian(theta)
+        return score, self.logarithmic * np.diag(score) - self.fisher(theta)
+
+    def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
+        return np.clip(theta * np.exp(step.clip(-20, 20)) if self.logarithmic else theta + step, *CONCENTRATIONS)
+
+
+Family = Softmax | Beta

@@ -1,0 +1,48 @@
+"""What ``--optimize`` searches. Stored studies hold these parameter names, so they must keep their meanings."""
+
+from typing import Any
+
+from optuna import Trial
+
+
+def convert(sampled: dict[str, Any]) -> dict[str, Any]:
+    """A trial's parameters as constructor arguments. The search is over ``n_steps``, so it overrides ``n_episodes``."""
+    arguments: dict[str, Any] = {"n_episodes": None}
+    for name, value in sampled.items():
+        if name.startswith("one_minus_"):
+            arguments[name.removeprefix("one_minus_")] = 1 - value
+        elif name.endswith("_pow"):
+            arguments[name.removesuffix("_pow")] = 2**value
+        else:
+            arguments[name] = value
+    return arguments
+
+
+def _suggest_shared(trial: Trial, n_envs: int) -> None:
+    shift = n_envs.bit_length() - 1  # batches of about 256 to 8,192 steps in all
+    trial.suggest_int("n_steps_pow", max(8 - shift, 3), max(13 - shift, 5))
+    trial.suggest_float("one_minus_gamma", 1e-3, 0.05, log=True)
+
+
+def sample_crpn(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    _suggest_shared(trial, n_envs)
+    trial.suggest_float("one_minus_gae_lambda", 0.01, 0.3, log=True)
+    trial.suggest_float("alpha", 1, 100, log=True)
+    trial.suggest_float("target_kl", 0.005, 0.2, log=True)
+    trial.suggest_float("momentum", 0, 0.8)
+    trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True)
+    return convert(trial.params)
+
+
+def sample_acrpn(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    trial.suggest_int("max_products", 1, 10)
+    return sample_crpn(trial, n_actions, n_envs, additional_args)
+
+
+def sample_reinforce(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    _suggest_shared(trial, n_envs)
+    trial.suggest_float("learning_rate", 1e-3, 1, log=True)
+    return convert(trial.params)
+
+
+SAMPLERS = {"crpn": sample_crpn, "acrpn": sample_acrpn, "reinforce": sample_reinforce}

@@ -1,0 +1,112 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_crpn import ACRPN, CRPN
+from tests.helpers import ROOT, Toy, logged, same, state_of
+
+FIXTURES = ROOT / "tests/data/format_1"
+
+
+def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
+    model = algorithm("MlpPolicy", Toy(), n_steps=32, learning_rate=lambda progress: progress / 100, seed=0).learn(96)
+    model.save(tmp_path / "model")
+    runs = []
+    for each in (model, algorithm.load(tmp_path / "model")):
+        each.set_env(Toy())
+        each.set_random_seed(1)
+        runs.append((logged(each, 96, reset_num_timesteps=False)[0]["train/learning_rate"], state_of(each)))
+    assert runs[0][0] == runs[1][0] == pytest.approx(1 / 300)
+    assert same(runs[0][1], runs[1][1])
+
+
+@pytest.mark.parametrize(("n_steps", "at_load", "expected"), [(None, {}, 256), (8, {}, 8), (None, dict(n_steps=512), 512)])
+def test_loading_with_another_number_of_environments(algorithm, n_steps, at_load, expected):
+    model, file = algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps).learn(1), io.BytesIO()
+    model.save(file)
+    loaded = algorithm.load(file, make_vec_env(Toy, 4), device="cpu", **at_load)
+    assert loaded.n_steps == expected and same([tensor.cpu() for tensor in state_of(model)], state_of(loaded))
+    assert loaded.learn(1, reset_num_timesteps=False).num_timesteps == model.num_timesteps + 4 * expected
+
+
+def test_set_parameters_copies_everything(tmp_path):
+    model, other = CRPN("MlpPolicy", Toy(), n_steps=16).learn(32), ACRPN("MlpPolicy", Toy())
+    model.save(tmp_path / "model")
+    other.set_parameters(str(tmp_path / "model"))
+    assert same(state_of(model), state_of(other))
+
+
+def test_ppos_weights_carry_over_but_its_file_is_not_taken_for_ours(tmp_path):
+    ppo = PPO("MlpPolicy", "Pendulum-v1", n_steps=64).learn(64)
+    ppo.save(tmp_path / "ppo")
+    with pytest.raises(ValueError, match="not saved by sb3-crpn"):
+        CRPN.load(tmp_path / "ppo")
+    model = CRPN("MlpPolicy", "Pendulum-v1", normalize_observations=False, scale_actions=False)
+    model.policy.load_state_dict(ppo.policy.state_dict(), strict=False)
+    assert model.predict(np.ones(3), deterministic=True)[0] == ppo.predict(np.ones(3), deterministic=True)[0]
+    assert model.learn(1)._n_updates == 1
+
+
+def test_a_kill_during_save_leaves_the_old_checkpoint(tmp_path):
+    path = tmp_path / "model.zip"
+    CRPN("MlpPolicy", "CartPole-v1").save(path)
+    old = path.read_bytes()
+    script = f"""
+import os, signal, torch
+from sb3_crpn import CRPN
+torch.save = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+CRPN("MlpPolicy", "CartPole-v1").save({str(path)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
+    assert path.read_bytes() == old
+
+
+def test_a_failed_save_leaves_the_old_checkpoint_and_no_litter(algorithm, tmp_path, monkeypatch):
+    model = algorithm("MlpPolicy", Toy())
+    model.save(tmp_path / "new" / "model")
+    monkeypatch.setattr(th, "save", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.save(tmp_path / "new" / "model")
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["model.zip"]
+    assert same(state_of(model), state_of(algorithm.load(tmp_path / "new" / "model")))
+
+
+def test_our_own_state_is_not_pickled(algorithm, tmp_path):
+    algorithm("MlpPolicy", Toy(), n_steps=8).learn(8).save(tmp_path / "model")
+    data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
+    pickled = {name for name, value in data.items() if isinstance(value, dict) and ":serialized:" in value}
+    sb3s = {"policy_class", "observation_space", "action_space", "_last_obs", "_last_episode_starts"}
+    assert data["_format_version"] == 1 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
+
+
+def test_a_newer_format_gets_a_clear_message(tmp_path):
+    model = CRPN("MlpPolicy", Toy())
+    model._format_version = 2
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade sb3-crpn"):
+        CRPN.load(tmp_path / "model")
+
+
+def test_format_1_models_load_predict_identically_and_train_on(algorithm):
+    """Never regenerate these files: they stand for what users have stored."""
+    expected = json.loads((FIXTURES / "predictions.json").read_text())[algorithm.__name__]
+    model = algorithm.load(FIXTURES / f"{algorithm.__name__}.zip", make_vec_env(expected["task"]))
+    actions = model.predict(np.array(expected["observations"]), deterministic=True)[0]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-6)
+    assert sorted(model.get_parameters()["_memory"]) == expected["memory"]
+    assert model.learn(1, reset_num_timesteps=False)._n_updates == expected["n_updates"] + 1
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+def test_a_model_saved_on_a_gpu_continues_on_the_cpu(algorithm, tmp_path):
+    algorithm("MlpPolicy", Toy(), n_steps=16, device="cuda").learn(32).save(tmp_path / "model")
+    assert algorithm.load(tmp_path / "model", Toy(), device="cpu").learn(16, reset_num_timesteps=False)._n_updates == 3

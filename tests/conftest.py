@@ -1,0 +1,24 @@
+import os
+
+import numpy as np
+import pytest
+import torch as th
+from hypothesis import settings
+
+from sb3_crpn import ACRPN, CRPN, REINFORCE
+
+th.set_num_threads(1)
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MPLBACKEND="Agg", SDL_VIDEODRIVER="dummy")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    np.random.seed(0)
+    th.manual_seed(0)
+
+
+@pytest.fixture(params=[CRPN, ACRPN, REINFORCE])
+def algorithm(request):
+    return request.param

@@ -1,0 +1,158 @@
+"""Small environments, the exactly solved MDPs, and ways to look at a model."""
+
+import itertools
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from torch.utils._pytree import tree_leaves
+
+from sb3_crpn import CRPN
+from sb3_crpn.policies import LinearPolicy
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch
+
+ROOT = Path(__file__).parents[1]
+MDPS = json.loads((ROOT / "tests/data/exact_mdps.json").read_text())
+UNBIASED = CRPN.PAPER_KWARGS | dict(normalize_advantage=False, discount_from_start=True, solver="dense")
+
+
+class Toy(gym.Env):
+    """Random observations. By default the reward is for a first action component near 0.5."""
+
+    def __init__(self, observation_space=None, action_space=None, length=8, reward=None, truncate=False):
+        self.observation_space = observation_space or spaces.Box(-1, 1, (4,))
+        self.action_space = action_space or spaces.Box(-1, 1, (2,))
+        self.length, self.truncate = length, truncate
+        self.reward = reward or (lambda env, action: -abs(float(np.ravel(action)[0]) - 0.5))
+        self.total = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.age = 0
+        return self.observation_space.sample(), {"options": options}
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action, dtype=self.action_space.dtype))
+        self.age, self.total = self.age + 1, self.total + 1
+        over = self.age >= self.length
+        return (
+            self.observation_space.sample(),
+            self.reward(self, action),
+            over and not self.truncate,
+            over and self.truncate,
+            {},
+        )
+
+
+class Tabular(gym.Env):
+    def __init__(self, mdp):
+        self.mdp, self.cumulative = mdp, np.cumsum(mdp["transitions"], axis=2)
+        self.one_hot = np.eye(len(mdp["logits"]), dtype=np.float32)[mdp["observation"]]
+        self.observation_space, self.action_space = spaces.Box(0, 1, self.one_hot.shape[1:]), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.age = np.cumsum(self.mdp["start"]).searchsorted(self.np_random.random()), 0
+        return self.one_hot[self.state], {}
+
+    def step(self, action):
+        reward = self.mdp["rewards"][self.state][action]
+        self.state, self.age = self.cumulative[self.state, action].searchsorted(self.np_random.random()), self.age + 1
+        return self.one_hot[self.state], reward, self.mdp["terminal"][self.state], self.age == self.mdp["horizon"], {}
+
+
+def tabular_model(mdp, algorithm=CRPN, n_envs=4, seed=0, **kwargs):
+    model = algorithm(
+        "LinearPolicy", make_vec_env(lambda: Tabular(mdp), n_envs), **kwargs | dict(gamma=mdp["gamma"], seed=seed)
+    )
+    model.policy.action_net.weight.data = th.tensor(mdp["logits"], device=model.device).T.contiguous()
+    return model
+
+
+def exact_derivatives(mdp):
+    """The cost's gradient and Hessian, in the order of a linear layer's weights."""
+    order = np.arange(len(mdp["gradient"])).reshape(-1, 2).T.ravel()
+    return -th.tensor(mdp["gradient"], dtype=th.float64)[order], -th.tensor(mdp["hessian"], dtype=th.float64)[order][:, order]
+
+
+def trajectories(mdp, logits=None):
+    """Every trajectory as (probability, [(state, action, reward), ...])."""
+    policy = th.tensor(mdp["logits"] if logits is None else logits, dtype=th.float64).softmax(1).numpy()
+
+    def extend(probability, state, steps):
+        if mdp["terminal"][state] or len(steps) == mdp["horizon"]:
+            yield probability, steps
+            return
+        for action, following in itertools.product(range(2), range(len(mdp["start"]))):
+            if chance := policy[mdp["observation"][state], action] * mdp["transitions"][state][action][following]:
+                yield from extend(probability * chance, following, [*steps, (state, action, mdp["rewards"][state][action])])
+
+    return [path for state, chance in enumerate(mdp["start"]) if chance for path in extend(chance, state, [])]
+
+
+def true_return(mdp, logits):
+    return sum(p * mdp["gamma"] ** t * step[2] for p, steps in trajectories(mdp, logits) for t, step in enumerate(steps))
+
+
+def enumerated(mdp, baseline=lambda state: 0.0):
+    """A float64 actor, and a batch of all trajectories whose weights carry their probabilities."""
+    env = Tabular(mdp)
+    policy = LinearPolicy(env.observation_space, env.action_space, lambda _: 0.0).double()
+    policy.features_extractor.register_forward_hook(lambda module, inputs, output: output.double())
+    policy.action_net.weight.data = th.tensor(mdp["logits"], dtype=th.float64).T.contiguous()
+    rows = [
+        (state, action, t == 0, p * (-sum(mdp["gamma"] ** h * s[2] for h, s in enumerate(steps) if h >= t) - baseline(state)))
+        for p, steps in trajectories(mdp)
+        for t, (state, action, _) in enumerate(steps)
+    ]
+    states, actions, starts, weights = map(np.array, zip(*rows, strict=True))
+    batch = Batch(th.as_tensor(env.one_hot[states]), th.as_tensor(actions), starts, weights)
+    return Actor(policy, batch.obs, batch.actions), batch
+
+
+def dense(operator, like):
+    return th.stack([operator(unit) for unit in th.eye(len(like)).to(like)])
+
+
+def state_of(model):
+    """Copies of all weights, statistics, optimizer moments and momentum."""
+    return [leaf.clone() for leaf in tree_leaves(model.get_parameters()) if isinstance(leaf, th.Tensor)]
+
+
+def same(first, second):
+    return len(first) == len(second) and all(th.equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def actor_vector(model):
+    return Actor.of(model.policy).vector()
+
+
+def logged(model, steps, **kwargs):
+    """Train, and return each update's log."""
+    rows = []
+    model.dump_logs = lambda iteration: rows.append(dict(model.logger.name_to_value))
+    try:
+        model.learn(steps, **kwargs)
+    finally:
+        del model.dump_logs
+    return rows
+
+
+class Hook(BaseCallback):
+    def __init__(self, step=lambda callback: True, rollout_end=lambda callback: None):
+        super().__init__()
+        self.step, self.rollout_end = step, rollout_end
+
+    def _on_step(self):
+        return self.step(self) is not False
+
+    def _on_rollout_end(self):
+        self.rollout_end(self)

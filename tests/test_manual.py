@@ -1,0 +1,68 @@
+"""The README's and the manual's snippets, and the examples, at a tiny size."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from sb3_crpn.algorithms.base import PolicyGradient
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets and name != "ray.md"])
+def test_snippets_run(page, monkeypatch):
+    learn, names = PolicyGradient.learn, {}
+    monkeypatch.setattr(PolicyGradient, "learn", lambda self, total_timesteps, **kwargs: learn(self, 1, **kwargs))
+    for snippet in SNIPPETS[page]:
+        exec(re.sub(r"(n_trials|n_episodes)=\d+", r"\1=4", snippet), names)
+    assert len(names) > 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("humanoid --steps 1", "Return over 10 episodes"),
+        ("custom_solver --steps 1", "solver_products"),
+        ("saddle --seeds 1 --updates 2 --episodes 20", "REINFORCE: expected return"),
+        ("search_feature_masks --trials 11 --seeds 2", "80 inner epochs"),
+        ("search_noisy_labels --trials 2 --epochs 2 --seeds 1", "45% pair noise, Cubic"),
+        ("search_knowledge_graph --trials 1 --epochs 1 --dimension 2", "Cubic: validation MRR"),
+    ],
+)
+def test_examples_run(command, expected, monkeypatch, capsys):
+    name, *flags = command.split()
+    if name == "search_knowledge_graph":
+        pytest.importorskip("pykeen")
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert expected in capsys.readouterr().out
+
+
+def test_the_papers_figure_is_drawn_and_resumes(tmp_path):
+    command = [sys.executable, ROOT / "examples/paper_figure_1.py", *["--seeds", "1", "--updates", "1", "--workers", "1", "--output", "."]]
+    subprocess.run([*command, "--tasks", "CartPole-v1"], check=True)
+    first = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.json")}
+    subprocess.run(command, check=True)
+    assert len(first) == 4 and all(path.stat().st_mtime_ns == time for path, time in first.items())
+    assert len(list(tmp_path.glob("*.json"))) == 8 and (tmp_path / "figure_1.png").exists()
+
+
+def test_importing_the_package_loads_no_optional_dependency():
+    script = "import sys, sb3_crpn; assert not {'optuna', 'rl_zoo3', 'ray'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -1,0 +1,206 @@
+import itertools
+import json
+import math
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import optuna
+import pytest
+import torch as th
+from optuna.testing import pytest_samplers
+from optuna.trial import TrialState, create_trial
+from scipy import stats
+
+from sb3_crpn.tuning import CubicSampler, suggest_simplex
+from sb3_crpn.tuning.families import Beta, Softmax
+from sb3_crpn.tuning.sampler import DRAW_PREFIX, STATE_KEY
+from sb3_crpn.tuning.update import Draw, costs_of, estimate
+from tests.helpers import ROOT
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning", "ignore:The value nan")
+
+
+class TestOptunasOwnCases(
+    pytest_samplers.BasicSamplerTestCase, pytest_samplers.RelativeSamplerTestCase, pytest_samplers.SingleOnlySamplerTestCase
+):
+    @pytest.fixture(params=[{}, CubicSampler.PAPER_KWARGS])
+    def sampler(self, request):
+        return lambda: CubicSampler(seed=0, batch_size=3, **request.param)
+
+
+def run(objective, n_trials, direction="minimize", storage=None, **kwargs):
+    sampler = CubicSampler(**dict(seed=0) | kwargs)
+    study = optuna.create_study(direction=direction, sampler=sampler, storage=storage, study_name="s", load_if_exists=True)
+    study.optimize(objective, n_trials=n_trials, catch=(RuntimeError,))
+    return study
+
+
+def state(study):
+    return study._storage.get_study_system_attrs(study._study_id)[STATE_KEY]
+
+
+def bowl(trial):
+    x, rate = trial.suggest_float("x", -5, 5), trial.suggest_float("rate", 1e-6, 1, log=True)
+    if trial.suggest_categorical("branch", ["poor", "good"]) == "poor":
+        return 3 + trial.suggest_float("unused", 0, 1, step=0.25)
+    return abs(x - 2) / 5 + abs(math.log10(rate) + 4) / 3 + abs(trial.suggest_int("n", 0, 40, step=2) - 30) / 20
+
+
+def test_gradient_and_hessian_match_enumeration_of_a_conditional_space():
+    theta, table = th.randn(5, dtype=th.float64), th.randn(3, 2, dtype=th.float64)
+    table[0] = table[0, 0].item()  # the first choice of a does not ask for b
+
+    def expected_value(theta):
+        return theta[:3].softmax(0) @ table @ theta[3:].softmax(0)
+
+    a, b, draws, costs = theta[:3].numpy(), theta[3:].numpy(), [], []
+    for i, j in itertools.product(range(3), range(2)):
+        draws.append({"a": Draw(a, i)} | ({"b": Draw(b, j)} if i else {}))
+        costs.append(6 * theta[:3].softmax(0)[i] * theta[3:].softmax(0)[j] * table[i, j])
+    gradient, hessian = estimate({"a": Softmax(3), "b": Softmax(2)}, draws, np.array(costs))
+    np.testing.assert_allclose(gradient, th.autograd.functional.jacobian(expected_value, theta), atol=1e-12)
+    np.testing.assert_allclose(hessian, th.autograd.functional.hessian(expected_value, theta), atol=1e-12)
+
+
+@pytest.mark.parametrize("logarithmic", [False, True])
+def test_beta_derivatives_match_autograd(logarithmic):
+    theta = th.tensor([0.7, 4.0], dtype=th.float64)
+
+    def log_density(x):
+        return th.distributions.Beta(*(x.exp() if logarithmic else x)).log_prob(th.tensor(0.25, dtype=th.float64))
+
+    point = theta.log() if logarithmic else theta
+    score, hessian = Beta(logarithmic).derivatives(theta.numpy(), 0.25)
+    np.testing.assert_allclose(score, th.autograd.functional.jacobian(log_density, point), atol=1e-8)
+    np.testing.assert_allclose(hessian, th.autograd.functional.hessian(log_density, point), atol=1e-6)
+
+
+def test_it_learns_a_mixed_conditional_space_in_either_direction():
+    down, up = run(bowl, 150), run(lambda trial: -bowl(trial), 150, "maximize")
+    values = [trial.value for trial in down.trials]
+    assert np.median(values[-30:]) < 0.5 < 1.5 < np.median(values[:10])
+    assert values == [-trial.value for trial in up.trials]
+
+
+def test_simplex_weights_start_uniform_and_are_learned():
+    random = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    weights = np.array([suggest_simplex(random.ask(), "w", 4) for _ in range(400)])
+    assert weights.min() >= 0 and np.allclose(weights.sum(1), 1)
+    assert all(stats.kstest(column, stats.beta(1, 3).cdf).pvalue > 0.01 for column in weights.T)
+    target = np.array([0.7, 0.1, 0.2])
+    study = run(lambda trial: abs(suggest_simplex(trial, "w", 3) - target).sum(), 120)
+    assert suggest_simplex(study.best_trial, "w", 3) == pytest.approx(target, abs=0.03)
+
+
+@pytest.mark.parametrize("kwargs", [{}, CubicSampler.PAPER_KWARGS])
+@pytest.mark.parametrize("outcome", ["fail", "nan", "inf", "prune", "prune with value", "huge"])
+def test_the_search_leaves_regions_where_trials_go_bad(outcome, kwargs):
+    def objective(trial):
+        if trial.suggest_categorical("choice", ["fine", "bad"]) == "fine":
+            return 0.0
+        if outcome == "prune with value":
+            trial.report(1.0, 0)
+        if outcome.startswith("prune"):
+            raise optuna.TrialPruned
+        if outcome == "fail":
+            raise RuntimeError
+        return {"nan": math.nan, "inf": math.inf, "huge": 1e308}[outcome]
+
+    fine, bad = state(run(objective, 101, **kwargs))["thetas"]["2:choice"]
+    assert 1.5 < fine - bad < 4.001
+
+
+@pytest.mark.parametrize("value", [0.1, math.inf, -math.inf, math.nan])
+def test_equal_values_leave_the_distribution_alone(value):
+    assert state(run(lambda trial: trial.suggest_float("x", 0, 1) * 0 + value, 21))["thetas"] == {"number:x": [1, 1]}
+
+
+def test_short_trials_inform_the_update_but_a_pruned_one_never_looks_good():
+    def always_pruned(trial):
+        trial.report(trial.suggest_float("x", 0, 1), 0)
+        raise optuna.TrialPruned
+
+    assert np.mean([trial.params["x"] for trial in run(always_pruned, 80).trials[-10:]]) < 0.15
+    trials = [create_trial(value=value) for value in (1, 2, 3)] + [
+        create_trial(state=TrialState.PRUNED, value=v) for v in (0, 5)
+    ]
+    assert costs_of(trials, 1.0).tolist() == [1, 2, 3, 2, 5]
+
+
+def test_enqueued_and_fixed_values_stay_out_of_the_score():
+    study = optuna.create_study(sampler=optuna.samplers.PartialFixedSampler({"fixed": 0.5}, CubicSampler(seed=0)))
+    for _ in range(11):
+        study.enqueue_trial({"enqueued": 0.9})
+    study.optimize(lambda trial: sum(trial.suggest_float(name, 0, 1) for name in ("fixed", "enqueued", "free")), 11)
+    assert list(state(study)["thetas"]) == ["number:free"]
+
+
+def test_hyperband_and_threads_share_one_search():
+    def objective(trial):
+        trial.report(value := bowl(trial), 1)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+        return value
+
+    study = optuna.create_study(sampler=CubicSampler(seed=0), pruner=optuna.pruners.HyperbandPruner(1, 9))
+    study.optimize(objective, 60, n_jobs=2)
+    assert state(study)["seen"] - len(state(study)["pending"]) == 50
+
+
+def test_a_resumed_study_is_the_same_study(tmp_path):
+    url = f"sqlite:///{tmp_path}/study.db"
+    run(bowl, 14, storage=url)
+    resumed, whole = run(bowl, 11, storage=url), run(bowl, 25)
+    assert [trial.params for trial in resumed.trials] == [trial.params for trial in whole.trials]
+    assert json.loads(json.dumps(state(resumed))) == state(pickle.loads(pickle.dumps(whole)))
+
+
+WORKER = """
+import os, signal, sys, optuna
+from sb3_crpn.tuning import CubicSampler
+path = sys.argv[1]
+storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(path)) if path.endswith(".log") else path
+def objective(trial):
+    x = trial.suggest_float("x", 0, 1)
+    if trial.number == 15:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x
+optuna.load_study(study_name="s", storage=storage, sampler=CubicSampler(seed=0)).optimize(objective, 40)
+"""
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "journal"])
+def test_workers_share_a_search_and_survive_one_being_killed(kind, tmp_path):
+    path = f"sqlite:///{tmp_path}/study.db" if kind == "sqlite" else f"{tmp_path}/study.log"
+    storage = path if kind == "sqlite" else optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(path))
+    optuna.create_study(study_name="s", storage=storage)
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, path], cwd=ROOT) for _ in range(2)]
+    assert sorted(worker.wait(200) for worker in workers) == [-9, 0]
+    study = run(lambda trial: trial.suggest_float("x", 0, 1), 20, storage=storage)
+    points = [trial.params["x"] for trial in study.trials]
+    used = state(study)["seen"] - len(state(study)["pending"])
+    assert len(set(points)) == len(points) and np.mean(points[-10:]) < 0.2
+    assert 15 in state(study)["pending"] and used % 10 == 0 and used >= len(points) - 11
+
+
+def test_a_format_1_study_resumes(tmp_path):
+    """Never regenerate this file: it stands for what users have stored."""
+    (tmp_path / "study.log").write_bytes((ROOT / "tests/data/format_1/study.log").read_bytes())
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    stored = state(optuna.load_study(study_name="s", storage=storage))["thetas"]
+    study = run(bowl, 9, storage=storage)
+    assert study.trials[12].system_attrs[DRAW_PREFIX + "number:x"][0] == stored["number:x"] != [1, 1]
+    assert state(study)["seen"] == 21 and state(study)["thetas"] != stored
+
+
+def test_a_newer_state_and_bad_settings_are_refused():
+    study = run(bowl, 11)
+    study._storage.set_study_system_attr(study._study_id, STATE_KEY, {"version": 2})
+    with pytest.raises(ValueError, match="Upgrade sb3-crpn"):
+        study.optimize(bowl, 1)
+    for name, value in dict(batch_size=1, alpha=0, norm="l2", solver="exact").items():
+        with pytest.raises(ValueError, match=name):
+            CubicSampler(**{name: value})

@@ -1,0 +1,131 @@
+"""The real rl_zoo3, driven through our command."""
+
+import shutil
+import subprocess
+import sys
+
+import gymnasium as gym
+import optuna
+import pytest
+import yaml
+from stable_baselines3 import PPO
+
+from sb3_crpn import CRPN
+from sb3_crpn.zoo import ALGORITHMS, cli
+from tests.helpers import ROOT
+
+RUN = "logs/crpn/CartPole-v1_{}/CartPole-v1.zip"
+TRAIN = "train --algo crpn --env CartPole-v1 -n 128 --eval-freq -1 --seed 0"
+
+
+@pytest.fixture
+def zoo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["sb3-crpn", *command.split()])
+        cli.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_train_resume_and_enjoy(zoo, algo):
+    common, run = f"--algo {algo} --env Pendulum-v1 -f logs", f"logs/{algo}/Pendulum-v1_{{}}/Pendulum-v1.zip"
+    small = "-n 128 --eval-freq 64 --eval-episodes 1 --save-freq 64 --hyperparams n_steps:64 n_envs:1 normalize:True"
+    zoo(f"train {common} {small}")
+    zoo(f"train {common} {small} gamma:0.5 --trained-agent {run.format(1)}")
+    model = ALGORITHMS[algo].load(run.format(2))
+    assert (model._n_updates, model.gamma) == (4, 0.5)
+    for flag, file in [("", "Pendulum-v1.zip"), ("--load-best", "best_model"), ("--load-checkpoint 64", "rl_model_64")]:
+        output = zoo(f"enjoy {common} --no-render -n 200 {flag}")
+        assert file in output and "Mean reward" in output
+
+
+def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
+    text = "CartPole-v1:\n policy: MlpPolicy\n n_timesteps: 2e2\n n_envs: 1e0\n n_steps: 1e2\n alpha: lin_1e4\n target_kl: 1e-2\n learning_rate: 1e-3\n"  # noqa: E501
+    (tmp_path / "mine.yml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    command = "train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml"
+    zoo(command)
+    zoo(f"{command} -i {RUN.format(1)}")
+    for model in (CRPN.load(RUN.format(1)), CRPN.load(RUN.format(2))):
+        assert (model.num_timesteps, model.n_steps, model.alpha(0.5), model.target_kl, model.learning_rate) == (
+            200,
+            100,
+            5e3,
+            0.01,
+            1e-3,
+        )
+    for resume in ("", f"-i {RUN.format(1)}"):
+        for typo, meant in [("target_lk", "target_kl"), ("n_env", "n_envs")]:
+            with pytest.raises(TypeError, match=f"'{typo}'. Did you mean '{meant}'"):
+                zoo(f"{command} {resume} --hyperparams {typo}:1")
+
+
+@pytest.mark.parametrize(("algo", "sampler"), [("crpn", "tpe"), ("acrpn", "cubic"), ("reinforce", "cubic"), ("a2c", "cubic")])
+def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
+    common = f"train --algo {algo} --env CartPole-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name s"
+    zoo(f"{common} --optimize --sampler {sampler} --n-trials 2 --n-evaluations 1 --no-optim-plots")
+    trial = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials[1]
+    assert trial.value > 0 and any(key.startswith("sb3_crpn:") for key in trial.system_attrs) == (sampler == "cubic")
+    if algo in ALGORITHMS:
+        zoo(f"{common} --trial-id 1 --eval-freq -1")
+        assert ALGORITHMS[algo].load(f"logs/{algo}/CartPole-v1_2/CartPole-v1.zip").gamma == 1 - trial.params["one_minus_gamma"]
+
+
+def test_the_zoos_own_algorithms_keep_their_settings(zoo):
+    zoo("train --algo ppo --env CartPole-v1 -n 256 --eval-freq -1")
+    model = PPO.load("logs/ppo/CartPole-v1_1/CartPole-v1.zip")
+    assert model.n_envs == 8 and model.lr_schedule(0.5) == pytest.approx(5e-4)
+
+
+def test_subprocess_environments_from_the_command_line(tmp_path):
+    command = [sys.executable, "-m", "sb3_crpn.zoo.cli", *TRAIN.split(), "--vec-env", "subproc", "-params", "n_envs:2"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert CRPN.load(tmp_path / RUN.format(1)).n_envs == 2
+
+
+@pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
+def test_plots(zoo, tmp_path):
+    for _ in range(2):
+        zoo("train --algo crpn --env CartPole-v1 -n 1024 --eval-freq 512 --eval-episodes 1")
+    zoo("plot_train -a crpn -e CartPole-v1 -f logs -w 5")
+    assert sys.modules["matplotlib.pyplot"].gca().lines
+    assert "CRPN" in zoo("all_plots -a crpn -e CartPole-v1 -f logs --no-display -o results")
+    assert (tmp_path / "results.pkl").exists()
+
+
+def test_record_video(zoo, tmp_path):
+    pytest.importorskip("pygame", reason="CartPole's renderer")
+    zoo(TRAIN)
+    zoo("record_video --algo crpn --env CartPole-v1 -f logs -n 5 -o videos --no-render")
+    assert [path.stat().st_size > 0 for path in (tmp_path / "videos").glob("*.mp4")] == [True]
+
+
+def test_the_papers_settings_are_found_by_name(zoo):
+    zoo(f"{TRAIN} --conf-file crpn_paper.yml")
+    model = CRPN.load(RUN.format(1))
+    assert {name: getattr(model, name) for name in CRPN.PAPER_KWARGS} == CRPN.PAPER_KWARGS
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "zoo_hyperparams").glob("*.yml")), ids=lambda path: path.name)
+def test_every_shipped_entry_builds_a_model(path):
+    entries, algorithm = yaml.safe_load(path.read_text()), ALGORITHMS[path.stem.removesuffix("_paper")]
+    for task, entry in entries.items():
+        assert task == "default" or task in gym.registry
+        arguments = {key: value for key, value in entry.items() if key not in ("n_timesteps", "n_envs")}
+        model = algorithm(env="Pendulum-v1", **arguments)
+        if path.stem.endswith("_paper"):
+            differing = {name for name, value in algorithm.PAPER_KWARGS.items() if getattr(model, name) != value}
+            assert differing <= {"alpha", "learning_rate", "n_episodes"}
+    assert path.stem.endswith("_paper") or {"default", "CartPole-v1", "Humanoid-v4", "Humanoid-v5"} <= set(entries)
+
+
+def test_a_format_1_run_folder_opens(zoo, tmp_path):
+    """Never regenerate this folder: it stands for what users have stored."""
+    shutil.copytree(ROOT / "tests/data/format_1/zoo", tmp_path / "logs")
+    assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f logs --no-render -n 500")
+    zoo(f"{TRAIN} -i {RUN.format(1)}")
+    assert CRPN.load(RUN.format(2))._n_updates == CRPN.load(RUN.format(1))._n_updates + 1

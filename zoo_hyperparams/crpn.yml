@@ -1,0 +1,36 @@
+# An entry is the library's defaults and a training budget, unless it is marked as tuned.
+# Observations are standardized inside the policy, so no entry needs `normalize`.
+
+default: &default
+  policy: MlpPolicy
+  n_envs: 8
+  n_timesteps: !!float 1e6
+
+# Classic control
+CartPole-v1: {<<: *default, n_timesteps: !!float 1e5}
+Acrobot-v1: {<<: *default, n_timesteps: !!float 2e5}
+Pendulum-v1: {<<: *default, n_timesteps: !!float 3e5}
+MountainCar-v0: {<<: *default, n_timesteps: !!float 1e6}
+MountainCarContinuous-v0: {<<: *default, n_timesteps: !!float 3e5}
+
+# MuJoCo
+InvertedPendulum-v4: &InvertedPendulum {<<: *default, n_timesteps: !!float 2e5}
+InvertedPendulum-v5: *InvertedPendulum
+InvertedDoublePendulum-v4: &InvertedDoublePendulum {<<: *default, n_timesteps: !!float 5e5}
+InvertedDoublePendulum-v5: *InvertedDoublePendulum
+Reacher-v4: &Reacher {<<: *default, n_timesteps: !!float 1e6}
+Reacher-v5: *Reacher
+Pusher-v4: &Pusher {<<: *default, n_timesteps: !!float 1e6}
+Pusher-v5: *Pusher
+Swimmer-v4: &Swimmer {<<: *default, n_timesteps: !!float 1e6, gamma: 0.9999}  # the discount that the Zoo gives its own algorithms here
+Swimmer-v5: *Swimmer
+Hopper-v4: &Hopper {<<: *default, n_timesteps: !!float 1e6}
+Hopper-v5: *Hopper
+Walker2d-v4: &Walker2d {<<: *default, n_timesteps: !!float 1e6}
+Walker2d-v5: *Walker2d
+HalfCheetah-v4: &HalfCheetah {<<: *default, n_timesteps: !!float 1e6}
+HalfCheetah-v5: *HalfCheetah
+Ant-v4: &Ant {<<: *default, n_timesteps: !!float 1e6}
+Ant-v5: *Ant
+HumanoidStandup-v4: &HumanoidStandup {<<: *default, n_timesteps: !!float 2e6}
+HumanoidStandup-v5: *HumanoidStandup
