@@ -12,10 +12,10 @@ SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under
 MUJOCO = ["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"]
 OTHERS = {
     "CartPole-v1": 30_000,
-    "Acrobot-v1": 40_000,
-    "Pendulum-v1": 60_000,
-    "Reacher-v5": 40_000,
-    "InvertedDoublePendulum-v5": 40_000,
+    "Acrobot-v1": 30_000,
+    "Pendulum-v1": 50_000,
+    "Reacher-v5": 30_000,
+    "InvertedDoublePendulum-v5": 30_000,
 }
 
 
@@ -25,7 +25,7 @@ def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int
 
 SUITES = {
     "mujoco": grid(["CRPN", "ACRPN", "PPO", "TRPO", "TRPO, matched"], dict.fromkeys(MUJOCO, 200_000), SEEDS),
-    "ablation": grid(list(OURS)[1:], dict.fromkeys(["Hopper-v4", "HalfCheetah-v4"], 200_000), SEEDS),
+    "ablation": grid(list(OURS)[1:], {"HalfCheetah-v4": 200_000, "Reacher-v5": 40_000, "CartPole-v1": 24_000}, SEEDS),
     "others": grid(["CRPN", "PPO, no wrapper"], OTHERS, SEEDS[:3], n_envs=1),
     "humanoid": grid(["ACRPN, Zoo settings"], {"Humanoid-v4": 1_000_000}, SEEDS[:3]),
 }

@@ -13,7 +13,7 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
 
-DAMPING = 0.1
+DAMPING = 0.3
 MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
 DIAGONAL_PROBES = 8
 LOG_STD_FISHER = 2.0
@@ -142,7 +142,7 @@ def _eigen(factor: th.Tensor) -> tuple[th.Tensor, th.Tensor | None]:
 
 
 def _diagonal(log_prob: th.Tensor, parameters: list[nn.Parameter]) -> th.Tensor:
-    """The mean squared score, from sums with random signs. Each entry is pulled halfway to its tensor's mean, to tame noise."""
+    """The mean squared score, from sums with random signs. It is noisy, so it is pulled halfway to each tensor's mean."""
     totals = [th.zeros_like(parameter) for parameter in parameters]
     for _ in range(DIAGONAL_PROBES):
         signs = th.randn_like(log_prob).sign()

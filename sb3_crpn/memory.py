@@ -9,10 +9,14 @@ class Memory:
     def __init__(self) -> None:
         self.entries: dict[str, th.Tensor] = {}
 
+    def recall(self, name: str, default: th.Tensor) -> th.Tensor:
+        """The entry, or ``default`` if there is none of its shape: parameters may have been frozen or thawed since."""
+        entry = self.entries.get(name)
+        return default if entry is None or entry.shape != default.shape else entry.to(default)
+
     def average(self, name: str, value: th.Tensor, decay: float) -> th.Tensor:
-        """Fold ``value`` into an exponential moving average, which starts over if its shape has changed."""
-        old = self.entries.get(name)
-        self.entries[name] = value if old is None or old.shape != value.shape else value.lerp(old.to(value), decay)
+        """Fold ``value`` into an exponential moving average."""
+        self.entries[name] = value.lerp(self.recall(name, default=value), decay)
         return self.entries[name]
 
     def state_dict(self) -> dict[str, th.Tensor]:

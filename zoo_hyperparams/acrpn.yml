@@ -34,3 +34,13 @@ Ant-v4: &Ant {<<: *default, n_timesteps: !!float 1e6}
 Ant-v5: *Ant
 HumanoidStandup-v4: &HumanoidStandup {<<: *default, n_timesteps: !!float 2e6}
 HumanoidStandup-v5: *HumanoidStandup
+Humanoid-v4: &Humanoid
+  <<: *default
+  n_steps: 512
+  target_kl: 0.12
+  adaptive_kl: false
+  alpha: 1.0
+  gae_lambda: 0.8
+  batch_size: 256
+  policy_kwargs: {log_std_init: -1.2}
+Humanoid-v5: *Humanoid

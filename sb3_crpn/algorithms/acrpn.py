@@ -8,9 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_crpn.algorithms import settings
-from sb3_crpn.algorithms.crpn import CRPN, Proposal
-from sb3_crpn.estimators.divergence import KLMeter
-from sb3_crpn.geometry import EuclideanNorm
+from sb3_crpn.algorithms.crpn import CRPN, Proposal, Search
 from sb3_crpn.solvers import CubicModel, CubicSolver, GradientDescentSolver, LanczosSolver, get_solver
 
 
@@ -61,16 +59,16 @@ class ACRPN(CRPN):
             return GradientDescentSolver(epsilon=self.epsilon)
         return get_solver(self.solver)
 
-    def _propose(self, model: CubicModel, norm: EuclideanNorm, kl_of: KLMeter) -> Proposal:
-        proposal = super()._propose(model, norm, kl_of)
+    def _propose(self, model: CubicModel, search: Search) -> Proposal:
+        proposal = super()._propose(model, search)
         if self.epsilon is None or not self._promises_little(proposal):
             return proposal
         solver = self._solver_for(model)
         if isinstance(solver, GradientDescentSolver):
-            proposal = self._within_target_kl(partial(solver.solve_final, model), norm, kl_of)
+            proposal = search(partial(solver.solve_final, model))
             self._finished = True
         else:  # a small budget can miss negative curvature, so the accurate solve must agree
-            proposal = self._within_target_kl(partial(LanczosSolver().solve, model), norm, kl_of)
+            proposal = search(partial(LanczosSolver().solve, model))
             self._finished = self._promises_little(proposal)
         return proposal
 

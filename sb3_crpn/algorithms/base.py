@@ -168,7 +168,7 @@ class PolicyGradient(OnPolicyAlgorithm):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int | None
     ) -> bool:
-        """Fill the buffer with ``n_rollout_steps`` from each environment, or with whole episodes. False if a callback stops it."""
+        """Fill the buffer with ``n_rollout_steps`` of each environment, or whole episodes. False if a callback stops it."""
         self.policy.set_training_mode(False)
         recorder: StepRecorder | EpisodeRecorder
         if self.n_episodes is None:
@@ -217,8 +217,7 @@ class PolicyGradient(OnPolicyAlgorithm):
         try:
             self._update(self._find_actor(batch), self._weighted(batch))
             if self.normalize_observations:
-                for chunk in batch.chunks():
-                    scaling_of(self.policy).update_observations(chunk.obs)
+                self._update_statistics(batch)
             self._failed_updates = 0
             self._n_updates += 1
         except BaseException as error:
@@ -236,6 +235,13 @@ class PolicyGradient(OnPolicyAlgorithm):
         self.logger.record("train/update_skipped", int(self._failed_updates > 0))
         if scaling_of(self.policy).has_gaussian_head:
             self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+
+    def _update_statistics(self, batch: Batch) -> None:
+        scaling = scaling_of(self.policy)
+        if any(moments.count == 0 for moments in scaling.observations):
+            self._memory.entries.clear()  # it was measured on raw observations, and would mislead for many updates
+        for chunk in batch.chunks():
+            scaling.update_observations(chunk.obs)
 
     @abstractmethod
     def _update(self, actor: Actor, batch: Batch) -> None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import explained_variance
 
@@ -14,6 +15,7 @@ from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.estimators import derivatives
 from sb3_crpn.estimators.critic import critic_parameters, fit_critic
 from sb3_crpn.estimators.divergence import KLMeter
+from sb3_crpn.estimators.pace import adapt_pace, remember_step
 from sb3_crpn.estimators.shrinkage import hessian_trust
 from sb3_crpn.geometry import EuclideanNorm, FisherNorm
 from sb3_crpn.policies.actor import Actor
@@ -34,6 +36,10 @@ class Proposal(NamedTuple):
     kl: float
 
 
+Solve = Callable[[float], CubicSolution]  # one model's solution, for any alpha
+Search = Callable[[Solve], Proposal]  # the choice of alpha
+
+
 class CRPN(PolicyGradient):
     """
     Cubic-regularized policy Newton (Maniyar et al., AISTATS 2024). Each update minimizes
@@ -49,6 +55,7 @@ class CRPN(PolicyGradient):
     :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the step's mean KL divergence is under this. None keeps alpha fixed.
+    :param adaptive_kl: Use as little as a fifth of ``target_kl`` while successive gradients are mostly noise
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
     :param hessian: The estimator: "causal", "paper" (Theorem 1), or None for no curvature
     :param hessian_trace: How far back the causal Hessian links steps. 1 is unbiased; less has lower variance.
@@ -58,7 +65,8 @@ class CRPN(PolicyGradient):
     :param gamma: The discount factor
     :param discount_from_start: Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: Weigh steps by generalized advantages. If False, by Monte Carlo returns.
-    :param gae_lambda: The bias-variance trade-off of those advantages. Unused without a critic.
+    :param gae_lambda: The bias-variance trade-off of those advantages; unused without a critic. By default
+        ``1 - 0.02 sqrt(action dimensions)``, at least 0.85, since the gradient's variance grows with their number.
     :param n_critic_updates: The critic's passes over each batch
     :param batch_size: The critic's minibatch size
     :param normalize_advantage: Standardize the weights over the batch (True), in each episode ("episode"), or not
@@ -94,6 +102,7 @@ class CRPN(PolicyGradient):
 
     alpha: float | Schedule
     target_kl: float | None
+    adaptive_kl: bool
     solver: str | CubicSolver
     hessian: str | None
     hessian_trace: float
@@ -113,20 +122,21 @@ class CRPN(PolicyGradient):
         n_episodes: int | Schedule | None = None,
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
-        alpha: float | Schedule = 5.0,
-        target_kl: float | None = 0.04,
+        alpha: float | Schedule = 3.0,
+        target_kl: float | None = 0.06,
+        adaptive_kl: bool = True,
         solver: str | CubicSolver = "auto",
         hessian: Literal["causal", "paper"] | None = "causal",
         hessian_trace: float = 0.9,
         shrink_hessian: bool = True,
         norm: Literal["fisher", "euclidean"] = "fisher",
-        momentum: float = 0.5,
+        momentum: float = 0.4,
         gamma: float = 0.99,
         discount_from_start: bool = False,
         use_critic: bool = True,
-        gae_lambda: float = 0.95,
-        n_critic_updates: int = 5,
-        batch_size: int = 256,
+        gae_lambda: float | None = None,
+        n_critic_updates: int = 10,
+        batch_size: int = 128,
         normalize_advantage: bool | Literal["episode"] = True,
         ent_coef: float = 0.0,
         normalize_observations: bool = True,
@@ -149,6 +159,8 @@ class CRPN(PolicyGradient):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
 
     def _setup_model(self) -> None:
+        if self.gae_lambda is None:
+            self.gae_lambda = max(1 - 0.02 * math.sqrt(get_action_dim(self.action_space)), 0.85)
         super()._setup_model()
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
@@ -160,11 +172,13 @@ class CRPN(PolicyGradient):
 
     def _update(self, actor: Actor, batch: Batch) -> None:
         gradient, hessians = self._estimate(actor, batch)
-        averaged = self._memory.average("gradient", gradient, self.momentum)
         norm = FisherNorm(actor, batch, self._memory, self.momentum) if self.norm == "fisher" else EuclideanNorm()
-        model, trust = self._cubic_model(norm, averaged, hessians)
-        solution, alpha, step, kl = self._propose(model, norm, KLMeter(actor, batch))
+        model, trust = self._cubic_model(norm, gradient, hessians)
+        limit = (self.target_kl or math.inf) * (adapt_pace(gradient, norm, self._memory) if self.adaptive_kl else 1.0)
+        search = partial(self._within_kl, norm=norm, kl_of=KLMeter(actor, batch), limit=limit)
+        solution, alpha, step, kl = self._propose(model, search)
         actor.move(step)
+        remember_step(step, float(solution.step.norm()), self._memory)
         if self.use_critic:
             self._train_critic(batch)
 
@@ -206,20 +220,22 @@ class CRPN(PolicyGradient):
 
             return product
 
-        gradient, trust = norm.to_gradient(gradient), float(bool(hessians))
+        trust = float(bool(hessians))
         if hessians and self.shrink_hessian:
-            trust = hessian_trust([mean_of([half]) for half in hessians], sizes[0] / sum(sizes), gradient, self._memory)
-        return CubicModel(gradient, mean_of(hessians, trust) if trust else th.zeros_like), trust
+            heading = norm.to_gradient(self._memory.recall("gradient", default=th.randn_like(gradient)))
+            trust = hessian_trust([mean_of([half]) for half in hessians], sizes[0] / sum(sizes), heading, self._memory)
+        averaged = self._memory.average("gradient", gradient, self.momentum)
+        return CubicModel(norm.to_gradient(averaged), mean_of(hessians, trust) if trust else th.zeros_like), trust
 
     def _solver_for(self, model: CubicModel) -> CubicSolver:
         large = self.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
         return _LARGE_POLICY_SOLVER if large else get_solver(self.solver)
 
-    def _propose(self, model: CubicModel, norm: EuclideanNorm, kl_of: KLMeter) -> Proposal:
-        return self._within_target_kl(partial(self._solver_for(model).solve, model), norm, kl_of)
+    def _propose(self, model: CubicModel, search: Search) -> Proposal:
+        return search(partial(self._solver_for(model).solve, model))
 
-    def _within_target_kl(self, solve: Callable[[float], CubicSolution], norm: EuclideanNorm, kl_of: KLMeter) -> Proposal:
-        """Solve, raising alpha until the step respects ``target_kl``. The search starts at half the last alpha."""
+    def _within_kl(self, solve: Solve, norm: EuclideanNorm, kl_of: KLMeter, limit: float) -> Proposal:
+        """Solve, raising alpha until the step's divergence is under ``limit``. The search starts at half the last alpha."""
         alpha = self._now("alpha")
         if self.target_kl is not None:
             alpha = max(alpha, float(self._memory.entries.get("alpha", 0.0)) / 2)
@@ -227,12 +243,12 @@ class CRPN(PolicyGradient):
             solution = solve(alpha)
             step = norm.to_step(solution.step)
             kl = kl_of(step)
-            if kl < (self.target_kl or math.inf):
+            if kl < limit:
                 self._memory.entries["alpha"] = th.tensor(alpha, dtype=th.float64)
                 return Proposal(solution, alpha, step, kl)
             if self.target_kl is None:
                 raise NumericalError("the step would make the policy non-finite")
-            alpha *= min(1.1 * (kl / self.target_kl) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
+            alpha *= min(1.1 * (kl / limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
         raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
 
     def _train_critic(self, batch: Batch) -> None:

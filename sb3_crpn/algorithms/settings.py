@@ -57,9 +57,8 @@ class Number:
 def _one_of(*choices: Any) -> Callable[[str, Any], Any]:
     def parse(name: str, value: Any) -> Any:
         for choice in choices:
-            if np.isscalar(value) or value is None:
-                if value == choice or str(value).lower() == str(choice).lower():
-                    return choice
+            if str(value).lower() == str(choice).lower() or (np.isscalar(value) and value == choice):
+                return choice
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
     return parse
@@ -92,8 +91,10 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **SCHEDULES,
     **dict.fromkeys(["target_kl", "epsilon"], replace(POSITIVE, optional=True)),
     **dict.fromkeys(["max_episode_steps", "max_products", "n_critic_updates", "batch_size", "stats_window_size"], COUNT),
-    **dict.fromkeys(["gae_lambda", "hessian_trace"], FRACTION),
+    "gae_lambda": replace(FRACTION, optional=True),
+    "hessian_trace": FRACTION,
     **dict.fromkeys(["use_critic", "shrink_hessian", "discount_from_start", "normalize_observations", "scale_actions"], FLAG),
+    "adaptive_kl": FLAG,
     "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1),
     "momentum": Number("a number from 0 to under 1", lambda x: 0 <= x < 1),
     "ent_coef": Number("a number of at least 0", lambda x: x >= 0),

@@ -21,7 +21,10 @@ class _ScaledPolicy(policies.ActorCriticPolicy):
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
         self._adapt()
-        self.optimizer = self.optimizer_class(self.parameters(), lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+        # The critic takes many small steps, whose cost is mostly the optimizer's overhead unless it is fused
+        fused = self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"}
+        options = self.optimizer_kwargs | dict(lr=lr_schedule(1)) | (dict(fused=True) if fused else {})
+        self.optimizer = self.optimizer_class(self.parameters(), **options)
         scaling_of(self)
 
     def _adapt(self) -> None:

@@ -16,7 +16,7 @@ class CallbackLocals(dict[str, Any]):
         return super().__contains__(key) or (key in _LAZY and super().__contains__("actions"))
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] if key in self else default  # noqa: SIM401
 
     @th.no_grad()
     def __missing__(self, key: str) -> Any:

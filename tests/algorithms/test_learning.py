@@ -151,7 +151,17 @@ def test_tensorboard_gets_each_update_and_the_last(tmp_path, log_interval, steps
         96, log_interval=log_interval, progress_bar=True
     )
     events = EventAccumulator(str(tmp_path / "ACRPN_1")).Reload()
-    keys = ["alpha", "gradient_norm", "step_norm", "min_curvature", "hessian_trust", "approx_kl", "predicted_improvement", "value_loss", "std"]
+    keys = [
+        "alpha",
+        "gradient_norm",
+        "step_norm",
+        "min_curvature",
+        "hessian_trust",
+        "approx_kl",
+        "predicted_improvement",
+        "value_loss",
+        "std",
+    ]
     for key in [*keys, "solver_products", "solver_residual", "solver_converged"]:
         assert [event.step for event in events.Scalars(f"train/{key}")] == steps
     assert "rollout/ep_rew_mean" in events.Tags()["scalars"]

@@ -110,7 +110,22 @@ def test_on_two_nodes_a_killed_worker_is_an_error_that_training_survives(tmp_pat
         monkeypatch.setattr(
             sys,
             "argv",
-            ["sb3-crpn", "train", "--algo", "crpn", "--env", "CartPole-v1", "-n", "64", "--eval-freq", "-1", "--vec-env", "ray", "-params", "n_envs:2"],
+            [
+                "sb3-crpn",
+                "train",
+                "--algo",
+                "crpn",
+                "--env",
+                "CartPole-v1",
+                "-n",
+                "64",
+                "--eval-freq",
+                "-1",
+                "--vec-env",
+                "ray",
+                "-params",
+                "n_envs:2",
+            ],
         )
         started, start = [], RayVecEnv.__init__
         monkeypatch.setattr(

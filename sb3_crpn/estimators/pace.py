@@ -1,0 +1,30 @@
+"""How much of ``target_kl`` the gradient's signal can fill."""
+
+import math
+
+import torch as th
+
+from sb3_crpn.geometry import EuclideanNorm
+from sb3_crpn.memory import Memory
+
+GAIN = 0.5
+WANTED_COSINE = 0.04  # above zero, since a step that is best for the next update alone leaves too much noise behind
+SLOWEST = 0.2
+
+
+def adapt_pace(gradient: th.Tensor, norm: EuclideanNorm, memory: Memory) -> float:
+    """
+    The share of ``target_kl`` to use. It rises while a fresh gradient still points along the last step,
+    and falls once the two are unrelated: steps of that size then mostly add noise.
+    """
+    pace, last = float(memory.entries.get("pace", 1.0)), memory.entries.get("direction")
+    if last is not None and last.shape == gradient.shape and (length := float(norm.to_gradient(gradient).norm())):
+        cosine = min(max(-float(gradient @ last.to(gradient)) / length, -1.0), 1.0)
+        pace = min(max(pace * math.exp(GAIN * (cosine - WANTED_COSINE)), SLOWEST), 1.0)
+    memory.entries["pace"] = th.tensor(pace, dtype=th.float64)
+    return pace
+
+
+def remember_step(step: th.Tensor, length: float, memory: Memory) -> None:
+    """``length`` is the step's, in the norm of the cubic term."""
+    memory.entries["direction"] = step / (length or 1.0)
