@@ -11,12 +11,14 @@ import os
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 import torch as th
 from scipy import stats
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm import tqdm
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
@@ -30,6 +32,25 @@ TABLE_2 = {
 # "raw" drops the per-episode standardization of the paper's experiments, and leaves Theorem 1's estimator
 THEOREM_1 = dict(normalize_advantage=False, discount_from_start=True)
 METHODS = {"CRPN": (CRPN, {}), "ACRPN": (ACRPN, {}), "REINFORCE": (REINFORCE, {}), "REINFORCE-raw": (REINFORCE, THEOREM_1)}
+
+
+class CartPoles(DummyVecEnv):
+    """Gymnasium's array version of CartPole-v1, which steps fifty carts about as fast as three separate ones."""
+
+    def __init__(self, n_envs):
+        super().__init__([lambda: gym.make("CartPole-v1")] * n_envs)
+        self.carts = gym.make_vec("CartPole-v1", n_envs, vectorization_mode="vector_entry_point").unwrapped
+
+    def reset(self):
+        return self.carts.reset(seed=self._seeds[0])[0]
+
+    def step_wait(self):
+        carts = self.carts
+        _, rewards, terminated, truncated, _ = carts.step(self.actions)
+        dones = terminated | truncated  # SB3 restarts these at once, where Gymnasium would spend a step on it
+        carts.state[:, dones] = carts.np_random.uniform(carts.low, carts.high, (4, dones.sum()))
+        carts.steps[dones], carts.prev_done[:] = 0, False
+        return carts.state.T.astype(np.float32), rewards, dones, [{}] * self.num_envs
 
 
 class Returns(BaseCallback):
@@ -52,7 +73,7 @@ def run(task, method, seed, updates, path):
     (policy, hidden, episodes, alpha, *_), (algorithm, changes) = TABLE_2[task], METHODS[method]
     step_size = dict(learning_rate=alpha ** (-2 / 3)) if algorithm is REINFORCE else dict(alpha=alpha)
     settings = algorithm.PAPER_KWARGS | step_size | changes | dict(n_episodes=episodes, policy_kwargs=dict(net_arch=hidden))
-    env, returns = make_vec_env(task, episodes // 10), Returns(updates)
+    env, returns = CartPoles(episodes) if task == "CartPole-v1" else make_vec_env(task, 10), Returns(updates)
     algorithm(policy, env, seed=1000 * seed, device="cpu", **settings).learn(10**12, returns)
     path.with_suffix(".tmp").write_text(json.dumps(returns.curve))
     path.with_suffix(".tmp").replace(path)

@@ -81,6 +81,8 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     """Whole episodes with Theorem 1's weights. The critic serves as a baseline, and nothing is bootstrapped from it."""
     venv = model._wrap_env(maybe_make_env(env, 0))
     check_for_correct_spaces(venv, model.observation_space, model.action_space)
+    if venv is model.env:
+        model._last_obs = None  # so that the next `learn` resets it
     buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device, 1.0, model.gamma)
     recorder = EpisodeRecorder(buffer, n_episodes, venv.num_envs, model.max_episode_steps)
     model.policy.set_training_mode(False)

@@ -27,8 +27,11 @@ _on_local_ray: "weakref.WeakSet[RayVecEnv]" = weakref.WeakSet()
 class _Worker:
     """Messages are plain pickles, because Ray's own format would hand both sides read-only arrays."""
 
-    def __init__(self) -> None:
-        self.venv: DummyVecEnv
+    venv: DummyVecEnv
+
+    def __init__(self, folder: str):
+        with suppress(OSError):  # relative paths, such as Monitor's, mean the driver's folder wherever that exists
+            os.chdir(folder)
 
     def call(self, message: bytes) -> bytes:
         method, args, kwargs = cloudpickle.loads(message)
@@ -67,7 +70,7 @@ class RayVecEnv(VecEnv):
         self._slices = [slice(part[0], part[-1] + 1) for part in np.array_split(range(len(env_fns)), n_workers)]
         # A token share of a CPU keeps workers off CPU-less head nodes, yet an evaluation environment never waits for one
         worker_class = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD")(_Worker)
-        self._workers: list[Any] = [worker_class.remote() for _ in self._slices]
+        self._workers: list[Any] = [worker_class.remote(os.getcwd()) for _ in self._slices]
         self._pending: list[tuple[int, Any]] = []
         try:
             starts = [self._send(worker, "start", env_fns[part]) for worker, part in enumerate(self._slices)]

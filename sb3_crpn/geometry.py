@@ -52,7 +52,9 @@ class FisherNorm(EuclideanNorm):
     def __init__(self, actor: Actor, batch: Batch, memory: Memory, decay: float):
         sample = batch[:: -(-len(batch) // batch.chunk_size)]
         positions = th.arange(sum(actor.sizes), device=actor.policy.device).split(actor.sizes)
-        remaining = {parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)}
+        remaining: dict[Any, th.Tensor] = {
+            parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)
+        }
         eigenvalues = actor.vector()
         self._blocks = []
         log_prob, factors = _kronecker_factors(actor, sample)

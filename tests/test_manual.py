@@ -55,11 +55,7 @@ def test_examples_run(command, expected, monkeypatch, capsys):
 
 
 def test_the_papers_figure_is_drawn_and_resumes(tmp_path):
-    command = [
-        sys.executable,
-        ROOT / "examples/paper_figure_1.py",
-        *["--seeds", "1", "--updates", "1", "--workers", "1", "--output", "."],
-    ]
+    command = [sys.executable, ROOT / "examples/paper_figure_1.py", "--seeds=1", "--updates=1", "--workers=1", "--output=."]
     subprocess.run([*command, "--tasks", "CartPole-v1"], check=True)
     first = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.json")}
     subprocess.run(command, check=True)

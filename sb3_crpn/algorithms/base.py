@@ -91,7 +91,7 @@ class PolicyGradient(OnPolicyAlgorithm):
 
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        buffer_class = DictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else RolloutBuffer
+        buffer_class: Any = DictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else RolloutBuffer
         self.rollout_buffer = buffer_class(
             self._now("n_steps") or 1,
             self.observation_space,

@@ -125,7 +125,7 @@ def argument_names(algorithm: type) -> list[str]:
         if "__init__" in vars(cls):
             parameters = list(inspect.signature(vars(cls)["__init__"]).parameters.values())[1:]
             names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-            if "PAPER_KWARGS" in vars(cls) and not any(p.name == "kwargs" for p in parameters):
+            if any(p.name == "unknown" for p in parameters):  # this constructor refuses all other names
                 break
     return names
 

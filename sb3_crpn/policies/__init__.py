@@ -23,7 +23,7 @@ class _ScaledPolicy(policies.ActorCriticPolicy):
         self._adapt()
         # The critic takes many small steps, whose cost is mostly the optimizer's overhead unless it is fused
         fused = self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"}
-        options = self.optimizer_kwargs | dict(lr=lr_schedule(1)) | (dict(fused=True) if fused else {})
+        options: dict[str, Any] = self.optimizer_kwargs | dict(lr=lr_schedule(1)) | (dict(fused=True) if fused else {})
         self.optimizer = self.optimizer_class(self.parameters(), **options)
         scaling_of(self)
 

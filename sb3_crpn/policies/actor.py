@@ -136,4 +136,4 @@ class Actor:
     def move(self, step: th.Tensor) -> None:
         with th.no_grad():
             for parameter, piece in zip(self.parameters, step.split(self.sizes), strict=True):
-                parameter += piece.view_as(parameter)
+                parameter.add_(piece.view_as(parameter))

@@ -21,7 +21,7 @@ def timed_out(dones: np.ndarray, infos: list[dict[str, Any]]) -> list[int]:
     """The environments whose episode was cut short by a time limit, and whose last observation is known."""
     return [
         env
-        for env in dones.nonzero()[0]
+        for env in dones.nonzero()[0].tolist()
         if infos[env].get("TimeLimit.truncated", False) and infos[env].get("terminal_observation") is not None
     ]
 
@@ -53,7 +53,7 @@ class StepRecorder:
         self.unfinished += [((row, env), infos[env]["terminal_observation"]) for env in timed_out(dones, infos)]
 
     def finish(self, last_obs: Any, dones: np.ndarray) -> None:
-        for env in (~dones).nonzero()[0]:
+        for env in (~dones).nonzero()[0].tolist():
             self.unfinished.append(((self.buffer.pos - 1, env), map_obs(lambda x, env=env: x[env], last_obs)))
 
 

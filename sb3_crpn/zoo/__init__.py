@@ -3,10 +3,11 @@
 from importlib import import_module
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
+from sb3_crpn.algorithms.base import PolicyGradient
 
 __all__ = ["register"]
 
-ALGORITHMS = {"crpn": CRPN, "acrpn": ACRPN, "reinforce": REINFORCE}
+ALGORITHMS: dict[str, type[PolicyGradient]] = {"crpn": CRPN, "acrpn": ACRPN, "reinforce": REINFORCE}
 
 
 def register() -> None:

@@ -5,10 +5,10 @@ from typing import Any
 from optuna import Trial
 
 
-def convert(sampled: dict[str, Any]) -> dict[str, Any]:
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as constructor arguments. The search is over ``n_steps``, so it overrides ``n_episodes``."""
     arguments: dict[str, Any] = {"n_episodes": None}
-    for name, value in sampled.items():
+    for name, value in sampled_params.items():
         if name.startswith("one_minus_"):
             arguments[name.removeprefix("one_minus_")] = 1 - value
         elif name.endswith("_pow"):

@@ -45,6 +45,14 @@ def test_reinforce_steps_by_its_learning_rate_along_the_return_weighted_scores()
     np.testing.assert_allclose(actor_vector(model).cpu(), 0.01 * np.concatenate([-direction, direction]), atol=1e-5)
 
 
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_steps_shrink_on_pure_noise_only_with_adaptive_kl(adaptive):
+    env = Toy(reward=lambda env, action: env.np_random.normal())
+    model = ACRPN("MlpPolicy", env, n_steps=32, n_critic_updates=1, alpha=0.1, adaptive_kl=adaptive, hessian=None, seed=0)
+    divergence = np.mean([log["train/approx_kl"] for log in logged(model, 32 * 150)[-30:]])
+    assert (divergence < model.target_kl / 2) == adaptive
+
+
 def test_an_entropy_bonus_widens_the_policy(algorithm):
     model = algorithm("MlpPolicy", Toy(reward=lambda *_: 0.0), n_steps=16, ent_coef=0.1)
     before = model.policy.log_std.detach().clone()
@@ -151,18 +159,8 @@ def test_tensorboard_gets_each_update_and_the_last(tmp_path, log_interval, steps
         96, log_interval=log_interval, progress_bar=True
     )
     events = EventAccumulator(str(tmp_path / "ACRPN_1")).Reload()
-    keys = [
-        "alpha",
-        "gradient_norm",
-        "step_norm",
-        "min_curvature",
-        "hessian_trust",
-        "approx_kl",
-        "predicted_improvement",
-        "value_loss",
-        "std",
-    ]
-    for key in [*keys, "solver_products", "solver_residual", "solver_converged"]:
+    keys = ["alpha", "gradient_norm", "step_norm", "min_curvature", "hessian_trust", "approx_kl", "predicted_improvement"]
+    for key in [*keys, "value_loss", "std", "solver_products", "solver_residual", "solver_converged"]:
         assert [event.step for event in events.Scalars(f"train/{key}")] == steps
     assert "rollout/ep_rew_mean" in events.Tags()["scalars"]
 

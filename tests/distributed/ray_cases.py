@@ -107,26 +107,8 @@ def test_on_two_nodes_a_killed_worker_is_an_error_that_training_survives(tmp_pat
         assert resumed.learn(32, reset_num_timesteps=False)._n_updates == 2
 
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(
-            sys,
-            "argv",
-            [
-                "sb3-crpn",
-                "train",
-                "--algo",
-                "crpn",
-                "--env",
-                "CartPole-v1",
-                "-n",
-                "64",
-                "--eval-freq",
-                "-1",
-                "--vec-env",
-                "ray",
-                "-params",
-                "n_envs:2",
-            ],
-        )
+        command = "sb3-crpn train --algo crpn --env CartPole-v1 -n 64 --eval-freq -1 --vec-env ray -params n_envs:2"
+        monkeypatch.setattr(sys, "argv", command.split())
         started, start = [], RayVecEnv.__init__
         monkeypatch.setattr(
             RayVecEnv, "__init__", lambda self, env_fns: started.append(len(env_fns)) or start(self, env_fns, 1)

@@ -154,5 +154,5 @@ def test_a_non_finite_sample_is_named_and_harms_nothing(algorithm, fault, at, no
 def test_a_non_finite_first_observation_is_named(algorithm):
     env = Toy()
     env.observation_space.sample = lambda: np.full(4, np.nan, dtype=np.float32)
-    with pytest.raises(ValueError, match="observation .nan. from environment 0 at step 0"):
+    with pytest.raises(ValueError, match=r"observation \(nan\) from environment 0 at step 0"):
         algorithm("MlpPolicy", env).learn(1)
