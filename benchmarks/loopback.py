@@ -22,6 +22,7 @@ def run_isolated(command: list[str]) -> None:
     environment = dict(
         SB3_CRPN_LOOPBACK="1",
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_worker_niceness="0",  # Ray's default starves its workers whenever anything else is running
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this makes Ray take 127.0.0.1 as its address
     )
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}

@@ -34,7 +34,7 @@ class Softmax:
         return (np.arange(self.size) == draw) - self._probabilities(theta), -self.fisher(theta)
 
     def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
-        return np.maximum(theta + step, (theta + step).max() - LOGIT_RANGE)
+        return np.maximum(theta + step - (theta + step).max(), -LOGIT_RANGE)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,12 @@
+!!python/object/apply:collections.OrderedDict
+- - - n_envs
+    - 1
+  - - n_steps
+    - 64
+  - - n_timesteps
+    - 100000
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - net_arch:
+      - 4
