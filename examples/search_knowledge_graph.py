@@ -72,7 +72,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    logging.getLogger("pykeen").setLevel(logging.ERROR)
+    for library in ("pykeen", "torch_max_mem"):
+        logging.getLogger(library).setLevel(logging.ERROR)
 
     graph = get_dataset(dataset=args.graph)
     for name, make_sampler in SAMPLERS.items():
