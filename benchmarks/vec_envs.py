@@ -19,7 +19,7 @@ def measure(kind: type[VecEnv], task: str, n_envs: int, seconds: float, **kwargs
     env = make_vec_env(task, n_envs, seed=0, vec_env_cls=kind, vec_env_kwargs=kwargs)
     actions = np.array([[env.action_space.sample() for _ in range(n_envs)] for _ in range(30)])
     env.reset()
-    for action in actions:
+    for action in [*actions] * 3:  # until the episodes are out of step, and Ray has settled
         env.step(action)
     steps, start = 0, time.perf_counter()
     while time.perf_counter() - start < seconds:
