@@ -92,7 +92,7 @@ def draw(runs, path):
             marks = sorted({min(update, len(mean)) for update in (1, 50, 100, len(mean))})
             print(task, method, *(f"| update {u}: {mean[u - 1]:.1f} +/- {margin[u - 1]:.1f}" for u in marks))
         axis.set(title=f"{task}, {len(files)} seeds", xlabel="Update", ylabel="Mean episode return")
-        axis.legend()
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
     print(f"Figure: {path}")
 
