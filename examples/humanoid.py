@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from sb3_crpn import CRPN
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=200_000)
+parser.add_argument("--steps", type=int, default=150_000)
 parser.add_argument("--output", type=Path, default=Path("logs"))
 args = parser.parse_args()
 
