@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.jobs import RESULTS, Record, run_missing
+from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.training import OURS, train
 
 SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under 1,000
@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--quick", action="store_true", help="two seeds of 16,000 steps on Hopper, written to logs/")
+    parser.add_argument("--no-train", action="store_true", help="report on the agents whose runs are all recorded")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     results, images = (Path("logs"), Path("logs")) if args.quick else (RESULTS, RESULTS.parents[1] / "docs/images")
@@ -42,6 +43,11 @@ def main() -> None:
         jobs = SUITES[suite]
         if args.quick:
             jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == MUJOCO[0] and job["seed"] in SEEDS[:2]]
+        if args.no_train:
+            done = read(results / "training.jsonl")
+            unfinished = {job["agent"] for job in jobs if not select(done, **job)}
+            if not (jobs := [job for job in jobs if job["agent"] not in unfinished]):
+                continue
         records = run_missing(train, jobs, results / "training.jsonl", args.workers)
         print(f"\n## {suite}\n\n{report.returns_table(records)}")
         if suite == "mujoco":

@@ -86,10 +86,14 @@ def speedup_table(records: list[Record]) -> str:
     the peer spends to reach ours, over what we spend: a ratio that is marked with a star, and is usually under 1.
     """
     runs, tasks = _summaries(records), _names(records, "task")
-    better_trpo = {task: max(["TRPO", "TRPO, matched"], key=lambda agent: runs[agent, task].final[0]) for task in tasks}
+    trpos = [agent for agent in _names(records, "agent") if agent.startswith("TRPO")]
+    better_trpo = {task: max(trpos, key=lambda agent: runs[agent, task].final[0]) for task in tasks}
     rows = [["Times fewer", *tasks, "Geometric mean"]]
     for cost, unit in [("steps", "steps"), ("cpu", "CPU seconds")]:
-        for name, peers in [("PPO", dict.fromkeys(tasks, "PPO")), ("the better TRPO", better_trpo)]:
+        for name, peers in [
+            ("PPO", dict.fromkeys(tasks, "PPO")),
+            ("the better TRPO" if len(trpos) > 1 else "TRPO", better_trpo),
+        ]:
             for agent in ["CRPN", "ACRPN"]:
                 ratios, cells = [], []
                 for task in tasks:

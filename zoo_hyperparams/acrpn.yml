@@ -1,4 +1,4 @@
-# An entry is the library's defaults and a training budget, unless it is marked as tuned.
+# No entry here is tuned. Unless it says more, an entry is the library's defaults and a training budget.
 # Observations are standardized inside the policy, so no entry needs `normalize`.
 
 default: &default
@@ -34,6 +34,7 @@ Ant-v4: &Ant {<<: *default, n_timesteps: !!float 1e6}
 Ant-v5: *Ant
 HumanoidStandup-v4: &HumanoidStandup {<<: *default, n_timesteps: !!float 2e6}
 HumanoidStandup-v5: *HumanoidStandup
+# Not tuned: a starting point for long runs, with larger batches and steps than the defaults
 Humanoid-v4: &Humanoid
   <<: *default
   n_steps: 512

@@ -1,4 +1,4 @@
-# An entry is the library's defaults and a training budget, unless it is marked as tuned.
+# No entry here is tuned. Unless it says more, an entry is the library's defaults and a training budget.
 # Observations are standardized inside the policy, so no entry needs `normalize`.
 
 default: &default
