@@ -55,6 +55,7 @@ class CRPN(PolicyGradient):
     :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the step's mean KL divergence is under this. None keeps alpha fixed.
+        "auto" is 0.01 for one action dimension, 0.04 for two and 0.06 for more, among which the divergence is shared.
     :param adaptive_kl: Use as little as a fifth of ``target_kl`` while successive gradients are mostly noise
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
     :param hessian: The estimator: "causal", "paper" (Theorem 1), or None for no curvature
@@ -123,7 +124,7 @@ class CRPN(PolicyGradient):
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
         alpha: float | Schedule = 3.0,
-        target_kl: float | None = 0.06,
+        target_kl: float | Literal["auto"] | None = "auto",
         adaptive_kl: bool = True,
         solver: str | CubicSolver = "auto",
         hessian: Literal["causal", "paper"] | None = "causal",
@@ -159,8 +160,11 @@ class CRPN(PolicyGradient):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
 
     def _setup_model(self) -> None:
+        dimensions = get_action_dim(self.action_space)
         if self.gae_lambda is None:
-            self.gae_lambda = max(1 - 0.02 * math.sqrt(get_action_dim(self.action_space)), 0.85)
+            self.gae_lambda = max(1 - 0.02 * math.sqrt(dimensions), 0.85)
+        if self.target_kl == "auto":
+            self.target_kl = min(0.01 * dimensions**2, 0.06)
         super()._setup_model()
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))

@@ -89,7 +89,8 @@ SCHEDULES = {
 }
 PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **SCHEDULES,
-    **dict.fromkeys(["target_kl", "epsilon"], replace(POSITIVE, optional=True)),
+    "epsilon": replace(POSITIVE, optional=True),
+    "target_kl": lambda name, value: value if value == "auto" else replace(POSITIVE, optional=True)(name, value),
     **dict.fromkeys(["max_episode_steps", "max_products", "n_critic_updates", "batch_size", "stats_window_size"], COUNT),
     "gae_lambda": replace(FRACTION, optional=True),
     "hessian_trace": FRACTION,

@@ -1,4 +1,5 @@
 import pytest
+from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
@@ -49,6 +50,11 @@ def test_a_bad_setting_is_named_at_construction_and_at_load(algorithm, kwargs, m
     algorithm("MlpPolicy", Toy()).save(tmp_path / "model")
     with pytest.raises((ValueError, TypeError), match=message):
         algorithm.load(tmp_path / "model", **kwargs)
+
+
+def test_defaults_follow_the_number_of_action_dimensions():
+    models = [CRPN("MlpPolicy", Toy(action_space=spaces.Box(-1, 1, (size,)))) for size in (1, 4, 100)]
+    assert [(model.target_kl, model.gae_lambda) for model in models] == [(0.01, 0.98), (0.06, 0.96), (0.06, 0.85)]
 
 
 def test_numbers_written_as_text_are_read():
