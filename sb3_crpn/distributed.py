@@ -71,7 +71,7 @@ class RayVecEnv(VecEnv):
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             # Replies over Ray's default of 100 KB would take a slower detour through its object store
-            os.environ.setdefault("RAY_max_direct_call_object_size", str(2**21))  # noqa: SIM112
+            os.environ.setdefault("RAY_max_direct_call_object_size", str(2**21))
             ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
         n_workers = min(n_workers or max(int(ray.cluster_resources().get("CPU", 1)), 1), len(env_fns))
         self._slices = [slice(part[0], part[-1] + 1) for part in np.array_split(range(len(env_fns)), n_workers)]
