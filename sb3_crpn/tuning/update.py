@@ -28,10 +28,11 @@ def costs_of(trials: Sequence[FrozenTrial], sign: float) -> np.ndarray:
     A trial with no finite value ranks below all others, or above them if it is infinitely good.
     """
     costs = np.array([np.nan if trial.value is None else sign * trial.value for trial in trials])
+    costs = np.where(np.isinf(costs), costs, costs.clip(-1e150, 1e150))  # so that squares stay finite
     complete = np.array([trial.state == TrialState.COMPLETE for trial in trials])
     if (reference := costs[complete & np.isfinite(costs)]).size:
         costs[~complete] = np.maximum(costs[~complete], np.median(reference))
-    finite = costs[np.isfinite(costs)].clip(-1e150, 1e150) if np.isfinite(costs).any() else np.zeros(1)
+    finite = costs[np.isfinite(costs)] if np.isfinite(costs).any() else np.zeros(1)
     margin = finite.std() or abs(finite[0]) or 1.0
     worst, best = finite.max() + margin, finite.min() - margin
     return np.nan_to_num(costs, nan=worst).clip(best, worst)
