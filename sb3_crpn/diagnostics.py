@@ -16,7 +16,7 @@ from sb3_crpn.estimators.weights import complete_buffer, discount_from_start
 from sb3_crpn.policies.acting import make_sampler, to_env_actions
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.rollouts.guards import check_finite
+from sb3_crpn.rollouts.guards import check_step
 from sb3_crpn.rollouts.recorders import EpisodeRecorder
 from sb3_crpn.solvers import CubicModel
 from sb3_crpn.solvers.krylov import EigenProbe
@@ -91,7 +91,7 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
         actions = sample(obs)
         new_obs, rewards, dones, infos = venv.step(to_env_actions(model.policy, actions))
         steps += venv.num_envs
-        check_finite(new_obs, rewards, steps)
+        check_step((new_obs, rewards, dones, infos), steps)
         recorder.add(obs, ages, actions, rewards, dones, infos)
         obs, ages = new_obs, (ages + 1) * ~dones
     recorder.finish(obs, dones)

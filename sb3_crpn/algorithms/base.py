@@ -1,9 +1,6 @@
 """What the three algorithms share: the loop, the rollout, and updates that happen whole or not at all."""
 
-import io
-import os
 from abc import abstractmethod
-from collections.abc import Iterable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -11,14 +8,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_map_only
 
 from sb3_crpn import policies
-from sb3_crpn.algorithms import checkpoints, settings
+from sb3_crpn.algorithms import settings
+from sb3_crpn.algorithms.checkpoints import FORMAT_VERSION, Checkpointed
 from sb3_crpn.estimators.derivatives import entropy_gradient
 from sb3_crpn.estimators.weights import complete_buffer, discount_from_start, standardize
 from sb3_crpn.memory import Memory
@@ -28,7 +25,7 @@ from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.batch import Batch, in_time_order
 from sb3_crpn.rollouts.callback_locals import CallbackLocals
-from sb3_crpn.rollouts.recorders import EpisodeRecorder, StepRecorder, timed_out
+from sb3_crpn.rollouts.recorders import EpisodeRecorder, StepRecorder
 from sb3_crpn.solvers.model import NumericalError
 
 SelfPolicyGradient = TypeVar("SelfPolicyGradient", bound="PolicyGradient")
@@ -39,7 +36,7 @@ MAX_FAILED_UPDATES = 3
 _SB3_ARGUMENTS = ("policy", "env", "policy_kwargs", "tensorboard_log", "verbose", "seed", "device")
 
 
-class PolicyGradient(OnPolicyAlgorithm):
+class PolicyGradient(Checkpointed):
     """
     :param arguments: The subclass's constructor arguments. Those with a rule in ``settings`` become attributes.
     :param unknown: Keyword arguments that the subclass did not expect
@@ -75,7 +72,7 @@ class PolicyGradient(OnPolicyAlgorithm):
         )
         vars(self).update(parsed)
         self._default_n_steps: int | None = None
-        self._format_version = checkpoints.FORMAT_VERSION
+        self._format_version = FORMAT_VERSION
         if arguments["_init_setup_model"]:
             self._setup_model()
 
@@ -185,9 +182,7 @@ class PolicyGradient(OnPolicyAlgorithm):
                     clipped_actions = to_env_actions(self.policy, actions)
                     new_obs, rewards, dones, infos = env.step(clipped_actions)
                     self.num_timesteps += env.num_envs
-                    guards.check_finite(new_obs, rewards, self.num_timesteps, self._vec_normalize_env)
-                    for idx in timed_out(dones, infos):
-                        guards.check_terminal_observation(infos[idx]["terminal_observation"], idx, self.num_timesteps)
+                    guards.check_step((new_obs, rewards, dones, infos), self.num_timesteps, self._vec_normalize_env)
 
                     callback.update_locals(locals())
                     keep_going = callback.on_step()
@@ -282,36 +277,3 @@ class PolicyGradient(OnPolicyAlgorithm):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_memory"], []
-
-    def save(
-        self,
-        path: str | os.PathLike[str] | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
-        """As in SB3, but an existing file is replaced only once the new one is complete."""
-        if not isinstance(path, str | os.PathLike):
-            return super().save(path, exclude, include)
-        with checkpoints.replacing(path) as file:
-            super().save(file, exclude, include)
-
-    @classmethod
-    def load(
-        cls: type[SelfPolicyGradient],
-        path: Any,
-        env: GymEnv | None = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> SelfPolicyGradient:
-        """As in SB3, with ``kwargs`` checked like the constructor's arguments."""
-        settings.check_names(cls.__name__, kwargs, [*settings.argument_names(cls), "n_envs"])
-        checkpoints.check_format(path)
-        kwargs |= settings.parse(kwargs)
-        if "n_steps" in kwargs:
-            kwargs["_default_n_steps"] = None
-        if "stats_window_size" in kwargs:
-            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)

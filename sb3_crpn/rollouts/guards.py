@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_crpn.rollouts.batch import map_obs
+from sb3_crpn.rollouts.recorders import timed_out
 
 LARGEST = np.finfo(np.float32).max  # the networks compute in float32
 
@@ -50,10 +52,13 @@ def check_finite(obs: Any, rewards: np.ndarray, step: int, vec_normalize: VecNor
     )
 
 
-def check_terminal_observation(obs: Any, env: int, step: int) -> None:
-    """It is checked apart, because a vector environment returns the next episode's first observation in its place."""
-    rows = map_obs(lambda x: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), obs)
-    check_finite(rows, np.zeros(1), step)
+def check_step(result: VecEnvStepReturn, step: int, vec_normalize: VecNormalize | None = None) -> None:
+    """All that training reads from one ``env.step``, including the last observation of an episode that timed out."""
+    obs, rewards, dones, infos = result
+    check_finite(obs, rewards, step, vec_normalize)
+    for env in timed_out(dones, infos):
+        last = infos[env]["terminal_observation"]
+        check_finite(map_obs(lambda x, env=env: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), last), np.zeros(1), step)
 
 
 @contextmanager
