@@ -30,6 +30,10 @@ class EuclideanNorm:
         """``W^T g``."""
         return vector
 
+    def noise(self, like: th.Tensor) -> th.Tensor:
+        """A standard normal ``y``."""
+        return th.randn_like(like)
+
 
 @dataclass(frozen=True)
 class _KroneckerBlock:
@@ -93,6 +97,10 @@ class FisherNorm(EuclideanNorm):
 
     def to_gradient(self, vector: th.Tensor) -> th.Tensor:
         return self._scale * self._rotate(vector, into_eigenbasis=True)
+
+    def noise(self, like: th.Tensor) -> th.Tensor:
+        # Rounding can flip or mix eigenvectors. Drawn in theta's basis, the same seed still means the same step.
+        return self._rotate(th.randn_like(like), into_eigenbasis=True)
 
 
 def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[nn.Linear, th.Tensor, th.Tensor]]]:

@@ -41,6 +41,7 @@ Humanoid-v4: &Humanoid
   target_kl: 0.12
   adaptive_kl: false
   alpha: 1.0
+  gamma: 0.99
   gae_lambda: 0.8
   batch_size: 256
   policy_kwargs: {log_std_init: -1.2}

@@ -13,9 +13,9 @@ from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.estimators import derivatives
-from sb3_crpn.estimators.critic import critic_parameters, fit_critic
+from sb3_crpn.estimators.critic import critic_parameters, critic_targets, fit_critic
 from sb3_crpn.estimators.divergence import KLMeter
-from sb3_crpn.estimators.pace import adapt_pace, remember_step
+from sb3_crpn.estimators.pace import adapt_pace, caution, remember_step
 from sb3_crpn.estimators.shrinkage import hessian_trust
 from sb3_crpn.geometry import EuclideanNorm, FisherNorm
 from sb3_crpn.policies.actor import Actor
@@ -48,7 +48,7 @@ class CRPN(PolicyGradient):
 
     :param policy: MlpPolicy, CnnPolicy, MultiInputPolicy, LinearPolicy, SoftmaxMlpPolicy, or an ``ActorCriticPolicy`` class
     :param env: The environment, or its Gymnasium id
-    :param learning_rate: The critic's learning rate, or a schedule
+    :param learning_rate: The critic's learning rate at the start of each update, or a schedule
     :param n_steps: Steps from each environment per update, or a schedule. By default 1,024 in all, and at least 16 each.
     :param n_episodes: Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
     :param n_hessian_episodes: Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's episodes.
@@ -56,7 +56,8 @@ class CRPN(PolicyGradient):
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the step's mean KL divergence is under this. None keeps alpha fixed.
         "auto" is 0.01 for one action dimension, 0.04 for two and 0.06 for more, among which the divergence is shared.
-    :param adaptive_kl: Use as little as a fifth of ``target_kl`` while successive gradients are mostly noise
+    :param adaptive_kl: Use as little as a tenth of ``target_kl`` while successive gradients are mostly noise, and raise
+        alpha's floor once the advantages have collapsed
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
     :param hessian: The estimator: "causal", "paper" (Theorem 1), or None for no curvature
     :param hessian_trace: How far back the causal Hessian links steps. 1 is unbiased; less has lower variance.
@@ -66,8 +67,8 @@ class CRPN(PolicyGradient):
     :param gamma: The discount factor
     :param discount_from_start: Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: Weigh steps by generalized advantages. If False, by Monte Carlo returns.
-    :param gae_lambda: The bias-variance trade-off of those advantages; unused without a critic. By default
-        ``1 - 0.02 sqrt(action dimensions)``, at least 0.85, since the gradient's variance grows with their number.
+    :param gae_lambda: The bias-variance trade-off of those advantages; unused without a critic. "auto" is
+        ``1 - 0.04 sqrt(action dimensions)``, at least 0.8, since the gradient's variance grows with their number.
     :param n_critic_updates: The critic's passes over each batch
     :param batch_size: The critic's minibatch size
     :param normalize_advantage: Standardize the weights over the batch (True), in each episode ("episode"), or not
@@ -117,7 +118,7 @@ class CRPN(PolicyGradient):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 2e-3,
+        learning_rate: float | Schedule = 3e-3,
         n_steps: int | Schedule | None = None,
         *,
         n_episodes: int | Schedule | None = None,
@@ -132,10 +133,10 @@ class CRPN(PolicyGradient):
         shrink_hessian: bool = True,
         norm: Literal["fisher", "euclidean"] = "fisher",
         momentum: float = 0.4,
-        gamma: float = 0.99,
+        gamma: float = 0.995,
         discount_from_start: bool = False,
         use_critic: bool = True,
-        gae_lambda: float | None = None,
+        gae_lambda: float | Literal["auto"] = "auto",
         n_critic_updates: int = 10,
         batch_size: int = 128,
         normalize_advantage: bool | Literal["episode"] = True,
@@ -161,8 +162,8 @@ class CRPN(PolicyGradient):
 
     def _setup_model(self) -> None:
         dimensions = get_action_dim(self.action_space)
-        if self.gae_lambda is None:
-            self.gae_lambda = max(1 - 0.02 * math.sqrt(dimensions), 0.85)
+        if self.gae_lambda == "auto":
+            self.gae_lambda = max(1 - 0.04 * math.sqrt(dimensions), 0.8)
         if self.target_kl == "auto":
             self.target_kl = min(0.01 * dimensions**2, 0.06)
         super()._setup_model()
@@ -178,11 +179,17 @@ class CRPN(PolicyGradient):
         gradient, hessians = self._estimate(actor, batch)
         norm = FisherNorm(actor, batch, self._memory, self.momentum) if self.norm == "fisher" else EuclideanNorm()
         model, trust = self._cubic_model(norm, gradient, hessians)
-        limit = (self.target_kl or math.inf) * (adapt_pace(gradient, norm, self._memory) if self.adaptive_kl else 1.0)
-        search = partial(self._within_kl, norm=norm, kl_of=KLMeter(actor, batch), limit=limit)
+        paced = self.adaptive_kl and self.target_kl is not None
+        floor, limit = self._now("alpha"), self.target_kl or math.inf
+        if paced:
+            limit *= adapt_pace(gradient, norm, self._memory)
+            if self.normalize_advantage:
+                floor *= caution(float(self.rollout_buffer.advantages.std(dtype=float)), self._memory)
+        search = partial(self._within_kl, norm=norm, kl_of=KLMeter(actor, batch), floor=floor, limit=limit)
         solution, alpha, step, kl = self._propose(model, search)
         actor.move(step)
-        remember_step(step, float(solution.step.norm()), self._memory)
+        if paced:
+            remember_step(step, float(solution.step.norm()), self._memory)
         if self.use_critic:
             self._train_critic(batch)
 
@@ -227,7 +234,8 @@ class CRPN(PolicyGradient):
         trust = float(bool(hessians))
         if hessians and self.shrink_hessian:
             heading = norm.to_gradient(self._memory.recall("gradient", default=th.randn_like(gradient)))
-            trust = hessian_trust([mean_of([half]) for half in hessians], sizes[0] / sum(sizes), heading, self._memory)
+            halves = [mean_of([half]) for half in hessians]
+            trust = hessian_trust(halves, sizes[0] / sum(sizes), heading, norm.noise(heading), self._memory)
         averaged = self._memory.average("gradient", gradient, self.momentum)
         return CubicModel(norm.to_gradient(averaged), mean_of(hessians, trust) if trust else th.zeros_like), trust
 
@@ -238,9 +246,9 @@ class CRPN(PolicyGradient):
     def _propose(self, model: CubicModel, search: Search) -> Proposal:
         return search(partial(self._solver_for(model).solve, model))
 
-    def _within_kl(self, solve: Solve, norm: EuclideanNorm, kl_of: KLMeter, limit: float) -> Proposal:
+    def _within_kl(self, solve: Solve, norm: EuclideanNorm, kl_of: KLMeter, floor: float, limit: float) -> Proposal:
         """Solve, raising alpha until the step's divergence is under ``limit``. The search starts at half the last alpha."""
-        alpha = self._now("alpha")
+        alpha = floor
         if self.target_kl is not None:
             alpha = max(alpha, float(self._memory.entries.get("alpha", 0.0)) / 2)
         for _ in range(MAX_ALPHA_RAISES):
@@ -257,12 +265,13 @@ class CRPN(PolicyGradient):
 
     def _train_critic(self, batch: Batch) -> None:
         self._update_learning_rate(self.policy.optimizer)
-        values, returns = in_time_order(self.rollout_buffer.values), in_time_order(self.rollout_buffer.returns)
-        loss = fit_critic(self.policy, self._critic_parameters, batch, returns, self.n_critic_updates, self.batch_size)
+        values = in_time_order(self.rollout_buffer.values)
+        targets = critic_targets(self.rollout_buffer, batch.starts)
+        loss = fit_critic(self.policy, self._critic_parameters, batch, targets, self.n_critic_updates, self.batch_size)
         if not math.isfinite(loss):
             raise NumericalError("the critic's loss is not finite")
         self.logger.record("train/value_loss", loss)
-        self.logger.record("train/explained_variance", explained_variance(values.astype(float), returns.astype(float)))
+        self.logger.record("train/explained_variance", explained_variance(values.astype(float), targets.astype(float)))
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_critic_parameters"]

@@ -22,8 +22,11 @@ class Number:
     whole: bool = False
     optional: bool = False
     schedule: bool = False
+    auto: bool = False
 
     def __call__(self, name: str, value: Any) -> Any:
+        if self.auto and isinstance(value, str) and value == "auto":
+            return value
         if self.optional and (value is None or (isinstance(value, str) and value == "None")):
             return None
         if self.schedule and isinstance(value, str) and value.startswith("lin_"):
@@ -39,7 +42,7 @@ class Number:
         except (TypeError, ValueError):
             number = math.nan
         if not (math.isfinite(number) and self.test(number)) or (self.whole and not number.is_integer()):
-            alternatives = ", or a schedule" * self.schedule + ", or None" * self.optional
+            alternatives = ", or a schedule" * self.schedule + ", or 'auto'" * self.auto + ", or None" * self.optional
             raise ValueError(f"{name} must be {self.expected}{alternatives}, not {value!r}")
         return int(number) if self.whole else number
 
@@ -90,9 +93,9 @@ SCHEDULES = {
 PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **SCHEDULES,
     "epsilon": replace(POSITIVE, optional=True),
-    "target_kl": lambda name, value: value if value == "auto" else replace(POSITIVE, optional=True)(name, value),
+    "target_kl": replace(POSITIVE, optional=True, auto=True),
     **dict.fromkeys(["max_episode_steps", "max_products", "n_critic_updates", "batch_size", "stats_window_size"], COUNT),
-    "gae_lambda": replace(FRACTION, optional=True),
+    "gae_lambda": replace(FRACTION, auto=True),
     "hessian_trace": FRACTION,
     **dict.fromkeys(["use_critic", "shrink_hessian", "discount_from_start", "normalize_observations", "scale_actions"], FLAG),
     "adaptive_kl": FLAG,

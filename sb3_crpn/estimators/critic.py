@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 
 from sb3_crpn.policies.actor import Actor, parameters_behind
 from sb3_crpn.policies.scaling import scaling_of
-from sb3_crpn.rollouts.batch import Batch, map_obs
+from sb3_crpn.rollouts.batch import Batch, discounted_sums, in_time_order, map_obs
 
 SCALE_RATE = 0.1  # the targets' mean and deviation follow about the last ten batches
 
@@ -19,16 +20,34 @@ def critic_parameters(actor: Actor, sample: Batch) -> list[th.nn.Parameter]:
     return [p for p in parameters_behind(actor.policy.predict_values(sample.obs), actor.policy) if p not in taken]
 
 
+def critic_targets(buffer: RolloutBuffer, starts: np.ndarray) -> np.ndarray:
+    """
+    TD(lambda) returns in time order, with a lambda halfway from the buffer's to 1. The critic averages noise over
+    many batches, so it can afford less bias than the policy's step, and news of rewards then reaches it sooner.
+    """
+    returns, critic_lambda = in_time_order(buffer.returns), (1 + buffer.gae_lambda) / 2
+    later = discounted_sums(returns - in_time_order(buffer.values), buffer.gamma * critic_lambda, starts, future=True)
+    following = np.append(later[1:] * ~starts[1:], 0.0)
+    return (returns + buffer.gamma * (critic_lambda - buffer.gae_lambda) * following).astype(returns.dtype)
+
+
 def fit_critic(
     policy: ActorCriticPolicy, parameters: list[th.nn.Parameter], batch: Batch, returns: np.ndarray, epochs: int, size: int
 ) -> float:
-    """Regress on ``returns`` in standardized units. Gives the last epoch's mean squared error, in those units."""
+    """
+    Regress on ``returns`` in standardized units. Gives the last epoch's mean squared error, in those units.
+    The learning rate falls linearly over the epochs, so that the last minibatches leave little of their noise behind.
+    """
     targets, moments = th.as_tensor(returns, device=policy.device)[:, None], scaling_of(policy).values
     moments.update(targets[:, 0], SCALE_RATE)
     if not parameters or moments.std == 0:
         return 0.0
     values_at = _predictor(policy, parameters, batch)
-    for _ in range(epochs):
+    groups = policy.optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    for epoch in range(epochs):
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * (1 - epoch / epochs)
         errors = []
         for index in th.randperm(len(batch), device=policy.device).tensor_split(-(-len(batch) // size)):
             values = values_at(index)
@@ -38,6 +57,8 @@ def fit_critic(
                 parameter.grad = None if gradient is None else gradient.contiguous()
             policy.optimizer.step()
     policy.optimizer.zero_grad()
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
     return float(th.cat(errors).square().mean())
 
 

@@ -1,4 +1,4 @@
-"""How much of ``target_kl`` the gradient's signal can fill."""
+"""Smaller steps when the gradient is mostly noise."""
 
 import math
 
@@ -9,7 +9,9 @@ from sb3_crpn.memory import Memory
 
 GAIN = 0.5
 WANTED_COSINE = 0.04  # above zero, since a step that is best for the next update alone leaves too much noise behind
-SLOWEST = 0.2
+SLOWEST = 0.1
+PEAK_DECAY = 0.99
+MAX_CAUTION = 30.0
 
 
 def adapt_pace(gradient: th.Tensor, norm: EuclideanNorm, memory: Memory) -> float:
@@ -17,9 +19,9 @@ def adapt_pace(gradient: th.Tensor, norm: EuclideanNorm, memory: Memory) -> floa
     The share of ``target_kl`` to use. It rises while a fresh gradient still points along the last step,
     and falls once the two are unrelated: steps of that size then mostly add noise.
     """
-    pace, last = float(memory.entries.get("pace", 1.0)), memory.entries.get("direction")
-    if last is not None and last.shape == gradient.shape and (length := float(norm.to_gradient(gradient).norm())):
-        cosine = min(max(-float(gradient @ last.to(gradient)) / length, -1.0), 1.0)
+    pace, last = float(memory.entries.get("pace", 1.0)), memory.recall("direction", default=th.zeros_like(gradient))
+    if last.any() and (length := float(norm.to_gradient(gradient).norm())):
+        cosine = min(max(-float(gradient @ last) / length, -1.0), 1.0)
         pace = min(max(pace * math.exp(GAIN * (cosine - WANTED_COSINE)), SLOWEST), 1.0)
     memory.entries["pace"] = th.tensor(pace, dtype=th.float64)
     return pace
@@ -28,3 +30,13 @@ def adapt_pace(gradient: th.Tensor, norm: EuclideanNorm, memory: Memory) -> floa
 def remember_step(step: th.Tensor, length: float, memory: Memory) -> None:
     """``length`` is the step's, in the norm of the cubic term."""
     memory.entries["direction"] = step / (length or 1.0)
+
+
+def caution(spread: float, memory: Memory) -> float:
+    """
+    A factor for alpha's floor: how far the advantages' ``spread`` has fallen below half its recent peak. Once a task
+    is solved they are only the critic's errors, which standardizing would blow up into full-size steps.
+    """
+    peak = max(spread, PEAK_DECAY * float(memory.entries.get("spread", 0.0)))
+    memory.entries["spread"] = th.tensor(peak, dtype=th.float64)
+    return min(max(peak / (2 * spread), 1.0), MAX_CAUTION) if spread else 1.0

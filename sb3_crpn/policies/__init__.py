@@ -14,12 +14,15 @@ from sb3_crpn.policies.scaling import scaling_of
 
 __all__ = ["CnnPolicy", "LinearPolicy", "MlpPolicy", "MultiInputPolicy", "SoftmaxMlpPolicy"]
 
+VALUE_HEAD_GAIN = 0.1  # a critic that starts nearly flat has fewer random slopes to unlearn
+
 
 class _ScaledPolicy(policies.ActorCriticPolicy):
     """Has its scaling from birth, so that ``policy.save`` and ``load`` work without an algorithm."""
 
     def _build(self, lr_schedule: Schedule) -> None:
         super()._build(lr_schedule)
+        self.value_net.weight.data *= VALUE_HEAD_GAIN
         self._adapt()
         # The critic takes many small steps, whose cost is mostly the optimizer's overhead unless it is fused
         fused = self.optimizer_class is th.optim.Adam and set(self.optimizer_kwargs) <= {"eps"}

@@ -1,0 +1,24 @@
+"""Smaller steps once the advantages have collapsed."""
+
+import pytest
+
+from sb3_crpn import CRPN
+from sb3_crpn.estimators.pace import caution
+from sb3_crpn.memory import Memory
+from tests.helpers import Toy, logged
+
+
+def test_caution_follows_a_collapse_is_capped_and_fades():
+    memory = Memory()
+    factors = [caution(spread, memory) for spread in (0.0, 10.0, 6.0, 1.0, 1e-9)]
+    assert factors == pytest.approx([1, 1, 1, 10 * 0.99**2 / 2, 30])
+    assert [caution(1.0, memory) for _ in range(200)][-1] == 1
+
+
+@pytest.mark.parametrize(("adaptive", "alpha"), [(True, 3e4), (False, 1e3)])
+def test_alphas_floor_rises_when_rewards_stop_varying_only_with_adaptive_kl(adaptive, alpha):
+    scale = [1.0]
+    env = Toy(length=3, reward=lambda *_: scale[0])
+    model = CRPN("MlpPolicy", env, n_steps=30, alpha=1e3, use_critic=False, adaptive_kl=adaptive, seed=0).learn(90)
+    scale[0] = 1e-4
+    assert logged(model, 30)[0]["train/alpha"] == alpha
