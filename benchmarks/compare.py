@@ -43,6 +43,7 @@ def main() -> None:
         jobs = SUITES[suite]
         if args.quick:
             jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == MUJOCO[0] and job["seed"] in SEEDS[:2]]
+        expected = len(jobs)
         if args.no_train:
             done = read(results / "training.jsonl")
             unfinished = {job["agent"] for job in jobs if not select(done, **job)}
@@ -50,7 +51,7 @@ def main() -> None:
                 continue
         records = run_missing(train, jobs, results / "training.jsonl", args.workers)
         print(f"\n## {suite}\n\n{report.returns_table(records)}")
-        if suite == "mujoco":
+        if suite == "mujoco" and len(jobs) == expected:  # the comparison needs every agent
             print(f"\n{report.speedup_table(records)}")
             report.draw(records, images / "learning_curves.png")
 

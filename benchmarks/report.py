@@ -92,7 +92,8 @@ def speedup_table(records: list[Record]) -> str:
     for cost, unit in [("steps", "steps"), ("cpu", "CPU seconds")]:
         for name, peers in [
             ("PPO", dict.fromkeys(tasks, "PPO")),
-            ("the better TRPO" if len(trpos) > 1 else "TRPO", better_trpo),
+            ("the Zoo's TRPO", dict.fromkeys(tasks, "TRPO")),
+            *[("the better TRPO", better_trpo)] * (len(trpos) > 1),
         ]:
             for agent in ["CRPN", "ACRPN"]:
                 ratios, cells = [], []
