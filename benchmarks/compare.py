@@ -47,6 +47,8 @@ def main() -> None:
         if args.no_train:
             done = read(results / "training.jsonl")
             unfinished = {job["agent"] for job in jobs if not select(done, **job)}
+            if unfinished:
+                print(f"\n{suite}: left out for lack of runs, as is any comparison: {'; '.join(sorted(unfinished))}")
             if not (jobs := [job for job in jobs if job["agent"] not in unfinished]):
                 continue
         records = run_missing(train, jobs, results / "training.jsonl", args.workers)

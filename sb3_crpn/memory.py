@@ -14,6 +14,12 @@ class Memory:
         entry = self.entries.get(name)
         return default if entry is None or entry.shape != default.shape else entry.to(default)
 
+    def number(self, name: str, default: float) -> float:
+        return float(self.entries.get(name, default))
+
+    def keep_number(self, name: str, value: float) -> None:
+        self.entries[name] = th.tensor(value, dtype=th.float64)
+
     def average(self, name: str, value: th.Tensor, decay: float) -> th.Tensor:
         """Fold ``value`` into an exponential moving average."""
         self.entries[name] = value.lerp(self.recall(name, default=value), decay)

@@ -250,13 +250,13 @@ class CRPN(PolicyGradient):
         """Solve, raising alpha until the step's divergence is under ``limit``. The search starts at half the last alpha."""
         alpha = floor
         if self.target_kl is not None:
-            alpha = max(alpha, float(self._memory.entries.get("alpha", 0.0)) / 2)
+            alpha = max(alpha, self._memory.number("alpha", default=0.0) / 2)
         for _ in range(MAX_ALPHA_RAISES):
             solution = solve(alpha)
             step = norm.to_step(solution.step)
             kl = kl_of(step)
             if kl < limit:
-                self._memory.entries["alpha"] = th.tensor(alpha, dtype=th.float64)
+                self._memory.keep_number("alpha", alpha)
                 return Proposal(solution, alpha, step, kl)
             if self.target_kl is None:
                 raise NumericalError("the step would make the policy non-finite")

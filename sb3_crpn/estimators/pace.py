@@ -19,11 +19,11 @@ def adapt_pace(gradient: th.Tensor, norm: EuclideanNorm, memory: Memory) -> floa
     The share of ``target_kl`` to use. It rises while a fresh gradient still points along the last step,
     and falls once the two are unrelated: steps of that size then mostly add noise.
     """
-    pace, last = float(memory.entries.get("pace", 1.0)), memory.recall("direction", default=th.zeros_like(gradient))
+    pace, last = memory.number("pace", default=1.0), memory.recall("direction", default=th.zeros_like(gradient))
     if last.any() and (length := float(norm.to_gradient(gradient).norm())):
         cosine = min(max(-float(gradient @ last) / length, -1.0), 1.0)
         pace = min(max(pace * math.exp(GAIN * (cosine - WANTED_COSINE)), SLOWEST), 1.0)
-    memory.entries["pace"] = th.tensor(pace, dtype=th.float64)
+    memory.keep_number("pace", pace)
     return pace
 
 
@@ -37,6 +37,6 @@ def caution(spread: float, memory: Memory) -> float:
     A factor for alpha's floor: how far the advantages' ``spread`` has fallen below half its recent peak. Once a task
     is solved they are only the critic's errors, which standardizing would blow up into full-size steps.
     """
-    peak = max(spread, PEAK_DECAY * float(memory.entries.get("spread", 0.0)))
-    memory.entries["spread"] = th.tensor(peak, dtype=th.float64)
+    peak = max(spread, PEAK_DECAY * memory.number("spread", default=0.0))
+    memory.keep_number("spread", peak)
     return min(max(peak / (2 * spread), 1.0), MAX_CAUTION) if spread else 1.0
