@@ -14,6 +14,8 @@ from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
 
 DAMPING = 0.3
+# In units of the mean eigenvalue of a layer's output factor, whose weak directions would otherwise take large, noisy steps
+OUTPUT_DAMPING = 1.5
 MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
 DIAGONAL_PROBES = 8
 LOG_STD_FISHER = 2.0
@@ -46,8 +48,8 @@ class _KroneckerBlock:
 
 class FisherNorm(EuclideanNorm):
     """
-    ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is about the step's KL divergence. Linear layers
-    get a Kronecker-factored block (Martens and Grosse, 2015), and all other parameters a diagonal.
+    ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is of the order of the step's KL divergence.
+    Linear layers get a Kronecker-factored block (Martens and Grosse, 2015), and all other parameters a diagonal.
 
     :param decay: The rate at which the factors are averaged over updates. It must be the gradient's: momentum
         holds directions that one batch's factors may take to be free, and a step along them wrecks the policy.
@@ -72,7 +74,7 @@ class FisherNorm(EuclideanNorm):
                 _eigen(memory.average(f"fisher/{name}/{side}", factor, decay))
                 for side, factor in zip(("outputs", "inputs"), pair, strict=True)
             )
-            eigenvalues[index] = th.outer(output_values, input_values)
+            eigenvalues[index] = th.outer(output_values + OUTPUT_DAMPING * output_values.mean(), input_values)
             self._blocks.append(_KroneckerBlock(index, outputs, inputs))
         if (log_std := getattr(actor.policy, "log_std", None)) in remaining:
             eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER

@@ -3,7 +3,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_crpn import CRPN, geometry
-from sb3_crpn.geometry import DAMPING, FisherNorm
+from sb3_crpn.geometry import DAMPING, OUTPUT_DAMPING, FisherNorm
 from sb3_crpn.memory import Memory
 from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import Toy, dense, logged
@@ -27,7 +27,8 @@ def test_the_two_maps_are_transposes(widest, monkeypatch):
 def test_a_linear_policys_norm_is_its_damped_fisher_matrix():
     env = Toy(spaces.Box(0, 2, (3,)), spaces.Discrete(3))
     actor, batch, norm = fisher_norm("LinearPolicy", env, 4000)
-    exact = th.kron(th.eye(3) / 3 - 1 / 9, batch.obs.T @ batch.obs / len(batch))
+    outputs = th.eye(3) / 3 - 1 / 9
+    exact = th.kron(outputs + OUTPUT_DAMPING * outputs.trace() / 3 * th.eye(3), batch.obs.T @ batch.obs / len(batch))
     inverse = dense(lambda v: norm.to_step(norm.to_gradient(v)), actor.vector())
     assert th.allclose(inverse.inverse(), exact + DAMPING * th.eye(9), atol=0.01)
 

@@ -17,7 +17,7 @@ from sb3_crpn import policies
 from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.checkpoints import FORMAT_VERSION, Checkpointed
 from sb3_crpn.estimators.derivatives import entropy_gradient
-from sb3_crpn.estimators.weights import complete_buffer, discount_from_start, standardize
+from sb3_crpn.estimators.weights import Unfinished, complete_buffer, discount_from_start, standardize
 from sb3_crpn.memory import Memory
 from sb3_crpn.policies.acting import make_sampler, to_env_actions
 from sb3_crpn.policies.actor import Actor
@@ -109,6 +109,7 @@ class PolicyGradient(Checkpointed):
         self._memory = Memory()
         self._actor: Actor | None = None
         self._episode_ages = np.zeros(self.n_envs, dtype=int)
+        self._unfinished: Unfinished = []
         self._failed_updates = 0
         self._finished = False
 
@@ -197,9 +198,9 @@ class PolicyGradient(Checkpointed):
             self._last_obs = None  # the environments may be ahead of it, so the next `learn` resets them
             raise
         recorder.finish(new_obs, dones)
-        self._batch_ages = in_time_order(recorder.ages)
+        self._batch_ages, self._unfinished = in_time_order(recorder.ages), recorder.unfinished
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-        complete_buffer(rollout_buffer, self.policy, recorder.unfinished, self.use_critic)
+        complete_buffer(rollout_buffer, self.policy, self._unfinished, self.use_critic)
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
@@ -210,7 +211,8 @@ class PolicyGradient(Checkpointed):
         batch = Batch.from_buffer(self.rollout_buffer)
         before = tree_map_only(th.Tensor, th.clone, self.get_parameters())
         try:
-            self._update(self._find_actor(batch), self._weighted(batch))
+            actor = self._find_actor(batch)
+            self._update(actor, self._weighted(self._train_critic(batch)))
             if self.normalize_observations:
                 self._update_statistics(batch)
             self._failed_updates = 0
@@ -241,6 +243,10 @@ class PolicyGradient(Checkpointed):
     @abstractmethod
     def _update(self, actor: Actor, batch: Batch) -> None:
         """Move the parameters, or raise ``NumericalError``."""
+
+    def _train_critic(self, batch: Batch) -> Batch:
+        """Fit the critic, if there is one, and give the batch with its weights revised."""
+        return batch
 
     def _find_actor(self, batch: Batch) -> Actor:
         if self._actor is None or not self._actor.describes(self.policy):
@@ -273,7 +279,8 @@ class PolicyGradient(Checkpointed):
         self.logger.record("train/approx_kl", kl)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_batch_ages", "_episode_ages", "_sizes"]
+        of_the_rollout = ["_batch_ages", "_episode_ages", "_sizes", "_unfinished"]
+        return [*super()._excluded_save_params(), "lr_schedule", "_actor", *of_the_rollout]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_memory"], []

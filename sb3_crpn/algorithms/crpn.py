@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -17,9 +18,10 @@ from sb3_crpn.estimators.critic import critic_parameters, critic_targets, fit_cr
 from sb3_crpn.estimators.divergence import KLMeter
 from sb3_crpn.estimators.pace import adapt_pace, caution, remember_step
 from sb3_crpn.estimators.shrinkage import hessian_trust
+from sb3_crpn.estimators.weights import critic_terms
 from sb3_crpn.geometry import EuclideanNorm, FisherNorm
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.batch import Batch, in_time_order
+from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers import AUTO_DENSE_SIZE, CubicModel, CubicSolution, CubicSolver, LanczosSolver, get_solver
 from sb3_crpn.solvers.dense import check_dense_size
 from sb3_crpn.solvers.model import NumericalError, Operator
@@ -190,8 +192,6 @@ class CRPN(PolicyGradient):
         actor.move(step)
         if paced:
             remember_step(step, float(solution.step.norm()), self._memory)
-        if self.use_critic:
-            self._train_critic(batch)
 
         self._log_step(gradient, step, kl)
         self.logger.record("train/alpha", alpha)
@@ -263,15 +263,20 @@ class CRPN(PolicyGradient):
             alpha *= min(1.1 * (kl / limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
         raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
 
-    def _train_critic(self, batch: Batch) -> None:
+    def _train_critic(self, batch: Batch) -> Batch:
+        if not self.use_critic:
+            return batch
         self._update_learning_rate(self.policy.optimizer)
-        values = in_time_order(self.rollout_buffer.values)
+        terms = partial(critic_terms, self.rollout_buffer, batch, self.policy, self._unfinished)
+        values, before = terms()
         targets = critic_targets(self.rollout_buffer, batch.starts)
         loss = fit_critic(self.policy, self._critic_parameters, batch, targets, self.n_critic_updates, self.batch_size)
         if not math.isfinite(loss):
             raise NumericalError("the critic's loss is not finite")
         self.logger.record("train/value_loss", loss)
-        self.logger.record("train/explained_variance", explained_variance(values.astype(float), targets.astype(float)))
+        self.logger.record("train/explained_variance", explained_variance(values, targets.astype(float)))
+        # The old critic has not seen this batch's states, and the new one has fitted some of its noise: use their mean
+        return replace(batch, weights=batch.weights - (terms()[1] - before) / 2)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_critic_parameters"]

@@ -1,5 +1,6 @@
 """From rewards to the weight of each step in the gradient."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +13,13 @@ from sb3_crpn.policies.actor import evaluate
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.rollouts.batch import Batch, discounted_sums, in_time_order, map_obs
 
+#: The (row, column) in the buffer of each cut-off episode's last step, and the observation that followed it
+Unfinished = Sequence[tuple[tuple[int, int], Any]]
+
 
 @th.no_grad()
-def complete_buffer(
-    buffer: RolloutBuffer, policy: ActorCriticPolicy, unfinished: list[tuple[tuple[int, int], Any]], use_critic: bool
-) -> None:
-    """
-    Fill in log-probabilities, values, generalized advantages and returns. A critic that is unused or not yet
-    trained counts as zero, so that nothing is bootstrapped from it; without one, advantages are returns-to-go.
-
-    :param unfinished: The place of each cut-off episode's last step, and the observation that followed it
-    """
+def complete_buffer(buffer: RolloutBuffer, policy: ActorCriticPolicy, unfinished: Unfinished, use_critic: bool) -> None:
+    """Fill in log-probabilities, values, advantages and returns. Without a critic, advantages are returns-to-go."""
 
     def to_buffer(array: np.ndarray) -> np.ndarray:
         return array.reshape(buffer.n_envs, -1).T
@@ -31,18 +28,32 @@ def complete_buffer(
     buffer.log_probs[:] = to_buffer(
         th.cat([evaluate(policy, part.obs, part.actions) for part in batch.chunks()]).cpu().numpy()
     )
-    rewards = buffer.rewards.astype(np.float64)
-    if use_critic and scaling_of(policy).values.count:
-        buffer.values[:] = to_buffer(th.cat([policy.predict_values(part.obs) for part in batch.chunks()]).cpu().numpy())
-        if unfinished:
-            places, following = zip(*unfinished, strict=True)
-            obs, _ = policy.obs_to_tensor(map_obs(lambda *rows: np.stack(rows), *following))
-            rewards[tuple(np.transpose(places))] += buffer.gamma * policy.predict_values(obs).cpu().numpy().ravel()
-    values = in_time_order(buffer.values).astype(np.float64)
-    surprises = in_time_order(rewards) - values
-    surprises[:-1] += buffer.gamma * values[1:] * ~batch.starts[1:]
-    advantages = discounted_sums(surprises, buffer.gamma * (buffer.gae_lambda if use_critic else 1), batch.starts, future=True)
-    buffer.advantages[:], buffer.returns[:] = to_buffer(advantages), to_buffer(advantages + values)
+    values, from_critic = critic_terms(buffer, batch, policy, unfinished) if use_critic else np.zeros((2, len(batch)))
+    rate = buffer.gamma * (buffer.gae_lambda if use_critic else 1)
+    advantages = discounted_sums(in_time_order(buffer.rewards), rate, batch.starts, future=True) + from_critic
+    buffer.values[:], buffer.advantages[:], buffer.returns[:] = map(to_buffer, (values, advantages, advantages + values))
+
+
+@th.no_grad()
+def critic_terms(
+    buffer: RolloutBuffer, batch: Batch, policy: ActorCriticPolicy, unfinished: Unfinished
+) -> tuple[np.ndarray, np.ndarray]:
+    """
+    The present critic's values, and what it adds to the generalized advantages, in time order.
+    One that is not yet trained counts as zero, so that nothing is bootstrapped from it.
+    """
+    if not scaling_of(policy).values.count:
+        return np.zeros(len(batch)), np.zeros(len(batch))
+    values = th.cat([policy.predict_values(part.obs) for part in batch.chunks()]).cpu().double().numpy().ravel()
+    following = np.append(values[1:] * ~batch.starts[1:], 0.0)
+    if unfinished:
+        places, cut_off = zip(*unfinished, strict=True)
+        obs, _ = policy.obs_to_tensor(map_obs(lambda *rows: np.stack(rows), *cut_off))
+        rows, columns = np.transpose(places)
+        following[columns * buffer.buffer_size + rows] = policy.predict_values(obs).cpu().numpy().ravel()
+    return values, discounted_sums(
+        buffer.gamma * following - values, buffer.gamma * buffer.gae_lambda, batch.starts, future=True
+    )
 
 
 def standardize(batch: Batch, per_episode: bool) -> Batch:

@@ -1,14 +1,16 @@
-"""The critic's targets and its learning rate."""
+"""The critic's targets, its learning rate, and its part in the step."""
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import CRPN
 from sb3_crpn.estimators.critic import critic_targets
 from sb3_crpn.rollouts.batch import Batch, in_time_order
+from tests.helpers import Hook, Toy
 
 
 @pytest.mark.parametrize(("gae_lambda", "critic_lambda"), [(0.0, 0.5), (0.8, 0.9), (1.0, 1.0)])
@@ -32,3 +34,29 @@ def test_the_rate_falls_within_each_update_and_starts_afresh():
     model.policy.optimizer.register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
     model.learn(64)
     assert rates == pytest.approx([0.004, 0.003, 0.002, 0.001] * 2)
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_the_step_uses_the_advantages_of_the_mean_of_the_old_and_new_critic(truncate):
+    env = make_vec_env(lambda: Toy(length=7, truncate=truncate), 3)
+    settings = dict(gamma=0.9, gae_lambda=0.8, normalize_advantage=False, normalize_observations=False)
+    model = CRPN("MlpPolicy", env, n_steps=10, seed=0, **settings).learn(30)
+    old, steps, used = CRPN("MlpPolicy", env, **settings).policy, [], []
+    old.load_state_dict(model.policy.state_dict())
+    model._update = lambda actor, batch: used.append(-batch.weights)
+
+    def keep(callback):
+        found = callback.locals
+        following = [info.get("terminal_observation", obs) for info, obs in zip(found["infos"], found["new_obs"], strict=True)]
+        steps.append((model._last_obs, found["rewards"], found["dones"], np.array(following)))
+
+    def value(obs):
+        return sum(policy.predict_values(policy.obs_to_tensor(obs)[0]) for policy in (old, model.policy)).ravel().tolist()
+
+    model.learn(30, callback=Hook(keep), reset_num_timesteps=False)
+    expected = [0.0]
+    for obs, rewards, dones, following in reversed(steps):
+        surprise = rewards + (0.9 * np.array(value(following)) * (~dones | truncate) - value(obs)) / 2
+        expected.insert(0, surprise + 0.9 * 0.8 * ~dones * expected[0])
+    np.testing.assert_allclose(used[0], in_time_order(np.array(expected[:-1])), atol=1e-5)
+    assert not np.allclose(used[0], in_time_order(model.rollout_buffer.advantages), atol=1e-2)
