@@ -121,5 +121,5 @@ def draw(records: list[Record], path: Path) -> None:
         top.set(title=task, xlabel="Thousand steps")
         bottom.set(xlabel="CPU seconds")
     figure.supylabel("Mean episode return")
-    axes[0, 0].legend(fontsize=8)
+    axes[0, -1].legend(fontsize=8, loc="lower right")
     figure.savefig(path, dpi=100)
