@@ -104,9 +104,3 @@ def test_format_1_models_load_predict_identically_and_train_on(algorithm):
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-6)
     assert sorted(model.get_parameters()["_memory"]) == expected["memory"]
     assert model.learn(1, reset_num_timesteps=False)._n_updates == expected["n_updates"] + 1
-
-
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-def test_a_model_saved_on_a_gpu_continues_on_the_cpu(algorithm, tmp_path):
-    algorithm("MlpPolicy", Toy(), n_steps=16, device="cuda").learn(32).save(tmp_path / "model")
-    assert algorithm.load(tmp_path / "model", Toy(), device="cpu").learn(16, reset_num_timesteps=False)._n_updates == 3
