@@ -43,17 +43,15 @@ def main() -> None:
         jobs = SUITES[suite]
         if args.quick:
             jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == MUJOCO[0] and job["seed"] in SEEDS[:2]]
-        expected = len(jobs)
-        if args.no_train:
-            done = read(results / "training.jsonl")
-            unfinished = {job["agent"] for job in jobs if not select(done, **job)}
-            if unfinished:
-                print(f"\n{suite}: left out for lack of runs, as is any comparison: {'; '.join(sorted(unfinished))}")
+        done = read(results / "training.jsonl")
+        unfinished = {job["agent"] for job in jobs if args.no_train and not select(done, **job)}
+        if unfinished:
+            print(f"\n{suite}: left out for lack of runs, as is any comparison: {'; '.join(sorted(unfinished))}")
             if not (jobs := [job for job in jobs if job["agent"] not in unfinished]):
                 continue
         records = run_missing(train, jobs, results / "training.jsonl", args.workers)
         print(f"\n## {suite}\n\n{report.returns_table(records)}")
-        if suite == "mujoco" and len(jobs) == expected:  # the comparison needs every agent
+        if suite == "mujoco" and not unfinished:  # the comparison needs every agent
             print(f"\n{report.speedup_table(records)}")
             report.draw(records, images / "learning_curves.png")
 

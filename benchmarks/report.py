@@ -93,7 +93,7 @@ def speedup_table(records: list[Record]) -> str:
         for name, peers in [
             ("PPO", dict.fromkeys(tasks, "PPO")),
             ("the Zoo's TRPO", dict.fromkeys(tasks, "TRPO")),
-            *[("the better TRPO", better_trpo)] * (len(trpos) > 1),
+            ("the better TRPO", better_trpo),
         ]:
             for agent in ["CRPN", "ACRPN"]:
                 ratios, cells = [], []
