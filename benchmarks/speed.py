@@ -37,8 +37,11 @@ def measure(algorithm: str, task: str, steps: int, n_envs: int = 1, env_kwargs: 
         setattr(owner, name, timed)
 
     clock(env, "step")
-    for name in ["learn", "collect_rollouts", "train"] + ["_propose", "_train_critic"] * (algorithm != "PPO"):
+    for name in ["learn", "collect_rollouts", "train"]:
         clock(model, name)
+    if algorithm != "PPO":
+        clock(model._parts.critic, "assess")
+        clock(model._parts.rule, "propose")
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     model.learn(steps)
     return dict(
@@ -57,7 +60,7 @@ def main() -> None:
         ppo = fresh("PPO", task, STEPS)["learn"]
         for algorithm in ["CRPN", "ACRPN"]:
             t = fresh(algorithm, task, STEPS)
-            solver, critic = t["_propose"], t["_train_critic"]
+            solver, critic = t["propose"], t["assess"]
             parts = [t["step"], t["collect_rollouts"] - t["step"], t["train"] - solver - critic, solver, critic]
             shares = " | ".join(f"{part / t['learn']:.0%}" for part in parts)
             print(f"| {task} | {algorithm} | {STEPS / t['learn']:.0f} | {ppo / t['learn']:.1f} | {shares} |", flush=True)

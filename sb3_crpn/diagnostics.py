@@ -11,19 +11,24 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.base import PolicyGradient
+from sb3_crpn.critics.base import MonteCarloCritic
+from sb3_crpn.critics.value import predicted_values
 from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, check_second_derivatives, policy_gradient
-from sb3_crpn.estimators.weights import complete_buffer, discount_from_start
-from sb3_crpn.policies.acting import make_sampler, to_env_actions
-from sb3_crpn.policies.actor import Actor
+from sb3_crpn.parts import Settings
+from sb3_crpn.policies.actor import Actor, uncompiled
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.collector import Collector
 from sb3_crpn.rollouts.guards import check_step
 from sb3_crpn.rollouts.recorders import EpisodeRecorder
+from sb3_crpn.rollouts.rollout import Quota, Rollout
 from sb3_crpn.solvers import CubicModel
 from sb3_crpn.solvers.krylov import EigenProbe
 from sb3_crpn.solvers.model import Operator
 
 GRADIENT_GROUPS = 20
+HESSIAN_SPLITS = 3
 LANCZOS_STEPS = 30
+_UNBIASED = partial(causal_coefficients, trace=1.0)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def evaluate_stationarity(model: PolicyGradient, env: GymEnv | str, n_episodes: 
     )
     batch = _play(model, env, n_episodes)
     sample = next(batch.chunks())
-    actor = Actor(model.policy, sample.obs, sample.actions)
+    actor = Actor(uncompiled(model.policy), sample.obs, sample.actions)
     check_second_derivatives(actor, sample[:64])
 
     n_groups, episodes = min(GRADIENT_GROUPS, n_episodes), batch.episodes
@@ -66,15 +71,22 @@ def evaluate_stationarity(model: PolicyGradient, env: GymEnv | str, n_episodes: 
     gradient = sums.sum(0) / n_episodes
     scatter = sums - th.tensor([[group.n_episodes] for group in groups]).to(sums) * gradient
 
-    halves = [batch[episodes % 2 == half] for half in (0, 1)]
-    first, second = (SampledHessian(actor, half, partial(causal_coefficients, trace=1.0)) for half in halves)
-    ratio = (halves[1].n_episodes / halves[0].n_episodes) ** 0.5  # makes the difference's mean zero and its variance the sum's
+    # One split into halves can show no error by chance, so the noise is the root mean square over several
+    splits = [episodes >> bit & 1 == 1 for bit in range(min(HESSIAN_SPLITS, (n_episodes - 1).bit_length()))]
+    errors = th.stack([_spectrum(gradient, _difference(actor, batch[~mask], batch[mask])).abs().max() for mask in splits])
     return Stationarity(
         gradient_norm=float(gradient.norm()),
         gradient_noise=float(scatter.norm()) * (n_groups / (n_groups - 1)) ** 0.5 / n_episodes,
-        min_eigenvalue=float(_spectrum(gradient, lambda v: first(v) + second(v))[0]) / n_episodes,
-        eigenvalue_noise=float(_spectrum(gradient, lambda v: first(v) * ratio - second(v) / ratio).abs().max()) / n_episodes,
+        min_eigenvalue=float(_spectrum(gradient, SampledHessian(actor, batch, _UNBIASED))[0]) / n_episodes,
+        eigenvalue_noise=float(errors.square().mean().sqrt()) / n_episodes,
     )
+
+
+def _difference(actor: Actor, first: Batch, second: Batch) -> Operator:
+    """Of two samples' Hessians, weighted so that its mean is zero and its variance is that of their sum."""
+    one, other = (SampledHessian(actor, half, _UNBIASED) for half in (first, second))
+    ratio = (second.n_episodes / first.n_episodes) ** 0.5
+    return lambda vector: one(vector) * ratio - other(vector) / ratio
 
 
 def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
@@ -83,20 +95,19 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     check_for_correct_spaces(venv, model.observation_space, model.action_space)
     if venv is model.env:
         model._last_obs = None  # so that the next `learn` resets it
-    buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device, 1.0, model.gamma)
-    recorder = EpisodeRecorder(buffer, n_episodes, venv.num_envs, model.max_episode_steps)
-    model.policy.set_training_mode(False)
-    sample, obs, ages, steps = make_sampler(model.policy), venv.reset(), np.zeros(venv.num_envs, dtype=int), 0
-    while not recorder.full:
-        actions = sample(obs)
-        new_obs, rewards, dones, infos = venv.step(to_env_actions(model.policy, actions))
-        steps += venv.num_envs
-        check_step((new_obs, rewards, dones, infos), steps)
-        recorder.add(obs, ages, actions, rewards, dones, infos)
-        obs, ages = new_obs, (ages + 1) * ~dones
-    recorder.finish(obs, dones)
-    complete_buffer(buffer, model.policy, [], model.use_critic)
-    return discount_from_start(Batch.from_buffer(buffer), model.gamma, recorder.ages.ravel())
+    policy, now = uncompiled(model.policy), Settings(np.random.default_rng(np.random.randint(2**31)), model.gamma, 0.0)
+    buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device)
+    recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
+    policy.set_training_mode(False)
+    for count, step in enumerate(Collector(venv.num_envs).play(venv, policy, venv.reset(), True, now.rng), start=1):
+        check_step(step, count * venv.num_envs)
+        recorder.add(step)
+        if recorder.full:
+            break
+    MonteCarloCritic().complete(buffer, policy, now)
+    rollout = Rollout.from_buffer(buffer)
+    baseline = predicted_values(policy, rollout.steps.obs) if model.use_critic else 0.0
+    return replace(rollout.steps, weights=(rollout.steps.weights + baseline) * model.gamma**rollout.ages)
 
 
 def _spectrum(like: th.Tensor, operator: Operator) -> th.Tensor:

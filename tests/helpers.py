@@ -10,12 +10,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from torch.utils._pytree import tree_leaves
 
 from sb3_crpn import CRPN
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.rollout import Rollout
 
 ROOT = Path(__file__).parents[1]
 MDPS = json.loads((ROOT / "tests/data/exact_mdps.json").read_text())
@@ -50,6 +52,26 @@ class Toy(gym.Env):
             over and self.truncate,
             {},
         )
+
+
+class Copy(gym.Env):
+    """One-step episodes in which the action should be ``gain`` times the first observation. Doing nothing scores -1/3."""
+
+    def __init__(self, unit=1.0, low=-1.0, high=1.0, gain=1.0, offset=0.0):
+        self.unit, self.gain, self.offset = unit, gain, offset
+        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(low, high, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 2)
+        return np.float32(self.state * self.unit + self.offset), {}
+
+    def step(self, action):
+        return np.zeros(2, np.float32), -(float(action[0] / self.gain - self.state[0]) ** 2), True, False, {}
+
+
+def score(model, env, episodes=100):
+    return evaluate_policy(model, make_vec_env(env, 4, seed=99), episodes)[0]
 
 
 class Tabular(gym.Env):
@@ -123,8 +145,21 @@ def dense(operator, like):
 
 
 def state_of(model):
-    """Copies of all weights, statistics, optimizer moments and momentum."""
-    return [leaf.clone() for leaf in tree_leaves(model.get_parameters()) if isinstance(leaf, th.Tensor)]
+    """Copies of all weights, statistics, optimizer moments and the parts' state."""
+    parameters = model.get_parameters()
+    parameters["policy.optimizer"] = parameters["policy.optimizer"]["state"]
+    return [th.as_tensor(leaf).clone() for leaf in tree_leaves(parameters) if isinstance(leaf, th.Tensor | float)]
+
+
+def steps_of(model):
+    return Rollout.from_buffer(model.rollout_buffer).steps
+
+
+def collect(model):
+    """One rollout, with no update."""
+    model.learn(0, reset_num_timesteps=False)
+    model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
+    return Rollout.from_buffer(model.rollout_buffer)
 
 
 def same(first, second):

@@ -21,11 +21,18 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets and name != "ray.md"])
 def test_snippets_run(page, monkeypatch):
-    learn, names = PolicyGradient.learn, {}
-    monkeypatch.setattr(PolicyGradient, "learn", lambda self, total_timesteps, **kwargs: learn(self, 1, **kwargs))
+    """Whatever a page trains must have taken a step."""
+    learn, names, updates = PolicyGradient.learn, {}, []
+
+    def briefly(self, total_timesteps, **kwargs):
+        before = self._n_updates
+        updates.append(learn(self, 1, **kwargs)._n_updates - before)
+        return self
+
+    monkeypatch.setattr(PolicyGradient, "learn", briefly)
     for snippet in SNIPPETS[page]:
         exec(re.sub(r"(n_trials|n_episodes)=\d+", r"\1=4", snippet), names)
-    assert len(names) > 1
+    assert updates == [1] * "".join(SNIPPETS[page]).count(".learn(")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,45 +1,38 @@
 """Algorithm 1 of the paper."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
-from stable_baselines3.common.utils import explained_variance
 
-from sb3_crpn.algorithms.base import PolicyGradient
-from sb3_crpn.estimators import derivatives
-from sb3_crpn.estimators.critic import critic_parameters, critic_targets, fit_critic
-from sb3_crpn.estimators.divergence import KLMeter
-from sb3_crpn.estimators.pace import adapt_pace, caution, remember_step
-from sb3_crpn.estimators.shrinkage import hessian_trust
-from sb3_crpn.estimators.weights import critic_terms
-from sb3_crpn.geometry import EuclideanNorm, FisherNorm
+from sb3_crpn.algorithms.base import Parts, PolicyGradient
+from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics
+from sb3_crpn.critics.base import MonteCarloCritic
+from sb3_crpn.critics.value import ValueCritic
+from sb3_crpn.estimators.derivatives import check_second_derivatives
+from sb3_crpn.estimators.score import ScoreEstimator
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.solvers import AUTO_DENSE_SIZE, CubicModel, CubicSolution, CubicSolver, LanczosSolver, get_solver
+from sb3_crpn.rollouts.rollout import Rollout
+from sb3_crpn.solvers import CubicSolver
 from sb3_crpn.solvers.dense import check_dense_size
-from sb3_crpn.solvers.model import NumericalError, Operator
-
-MAX_ALPHA_RAISES = 30
-# Far below the gradient's sampling error, and within reach of float32 products
-_LARGE_POLICY_SOLVER = LanczosSolver(max_products=100, tolerance=1e-2)
-
-
-class Proposal(NamedTuple):
-    solution: CubicSolution
-    alpha: float
-    step: th.Tensor
-    kl: float
+from sb3_crpn.steps.norms import NORMS, EuclideanNorm
+from sb3_crpn.steps.rules import CubicRule
+from sb3_crpn.steps.smoothing import Smoothing
+from sb3_crpn.steps.units import Move
 
 
-Solve = Callable[[float], CubicSolution]  # one model's solution, for any alpha
-Search = Callable[[Solve], Proposal]  # the choice of alpha
+@dataclass
+class CubicParts(Parts):
+    estimator: ScoreEstimator
+    norm: EuclideanNorm
+    smoothing: Smoothing
+    rule: CubicRule
 
 
 class CRPN(PolicyGradient):
@@ -104,17 +97,8 @@ class CRPN(PolicyGradient):
         scale_actions=False,
     )
 
-    alpha: float | Schedule
-    target_kl: float | None
-    adaptive_kl: bool
-    solver: str | CubicSolver
-    hessian: str | None
-    hessian_trace: float
-    shrink_hessian: bool
-    norm: str
-    momentum: float
-    n_critic_updates: int
-    batch_size: int
+    _RULE: ClassVar[type[CubicRule]] = CubicRule
+    _parts: CubicParts
 
     def __init__(
         self,
@@ -155,128 +139,78 @@ class CRPN(PolicyGradient):
         _init_setup_model: bool = True,
         **unknown: Any,
     ):
-        super().__init__(locals(), unknown)
+        self.n_hessian_episodes = n_hessian_episodes
+        self.alpha = alpha
+        self.target_kl = target_kl
+        self.adaptive_kl = adaptive_kl
+        self.solver = solver
+        self.hessian = hessian
+        self.hessian_trace = hessian_trace
+        self.shrink_hessian = shrink_hessian
+        self.norm = norm
+        self.momentum = momentum
+        self.use_critic = use_critic
+        self.n_critic_updates = n_critic_updates
+        self.batch_size = batch_size
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            n_episodes=n_episodes,
+            max_episode_steps=max_episode_steps,
+            gamma=gamma,
+            discount_from_start=discount_from_start,
+            gae_lambda=gae_lambda,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            normalize_observations=normalize_observations,
+            scale_actions=scale_actions,
+            use_sde=use_sde,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            unknown=unknown,
+        )
 
-    def _check_combination(self) -> None:
-        super()._check_combination()
-        if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
-            raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
-
-    def _setup_model(self) -> None:
+    def _setup_settings(self) -> None:
         dimensions = get_action_dim(self.action_space)
         if self.gae_lambda == "auto":
             self.gae_lambda = max(1 - 0.04 * math.sqrt(dimensions), 0.8)
         if self.target_kl == "auto":
             self.target_kl = min(0.01 * dimensions**2, 0.06)
-        super()._setup_model()
+        super()._setup_settings()
+        if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
+            raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
 
-    def _adopt(self, actor: Actor, sample: Batch) -> None:
-        self._critic_parameters = critic_parameters(actor, sample)
+    def _make_parts(self) -> CubicParts:
+        critic = ValueCritic() if self.use_critic else MonteCarloCritic()
+        return CubicParts(critic, ScoreEstimator(), NORMS[self.norm](), Smoothing(), self._RULE())
+
+    def _check_actor(self, actor: Actor, sample: Batch) -> None:
         if self.hessian is not None:
-            derivatives.check_second_derivatives(actor, sample[:64])
+            check_second_derivatives(actor, sample)
 
-    def _update(self, actor: Actor, batch: Batch) -> None:
-        gradient, hessians = self._estimate(actor, batch)
-        norm = FisherNorm(actor, batch, self._memory, self.momentum) if self.norm == "fisher" else EuclideanNorm()
-        model, trust = self._cubic_model(norm, gradient, hessians)
-        paced = self.adaptive_kl and self.target_kl is not None
-        floor, limit = self._now("alpha"), self.target_kl or math.inf
-        if paced:
-            limit *= adapt_pace(gradient, norm, self._memory)
-            if self.normalize_advantage:
-                floor *= caution(float(self.rollout_buffer.advantages.std(dtype=float)), self._memory)
-        search = partial(self._within_kl, norm=norm, kl_of=KLMeter(actor, batch), floor=floor, limit=limit)
-        solution, alpha, step, kl = self._propose(model, search)
-        actor.move(step)
-        if paced:
-            remember_step(step, float(solution.step.norm()), self._memory)
-
-        self._log_step(gradient, step, kl)
-        self.logger.record("train/alpha", alpha)
-        self.logger.record("train/hessian_trust", trust)
-        self.logger.record("train/min_curvature", solution.min_curvature)
-        self.logger.record("train/predicted_improvement", -solution.model_value)
-        self.logger.record("train/solver_products", solution.n_products)
-        self.logger.record("train/solver_residual", solution.residual)
-        self.logger.record("train/solver_converged", int(solution.converged))
-
-    def _estimate(self, actor: Actor, batch: Batch) -> tuple[th.Tensor, list[derivatives.SampledHessian]]:
-        """The mean gradient, and the Hessian's sums over the parts of its sample: none, one, or two halves."""
-        for_gradient = for_hessian = batch
-        if self.n_hessian_episodes is not None:  # the larger of the two samples is the whole batch
-            m, b = self._sizes
-            for_gradient, for_hessian = batch.sample_episodes(m), batch.sample_episodes(b)
-        causal = partial(derivatives.causal_coefficients, trace=self.hessian_trace)
-        coefficients = derivatives.paper_coefficients if self.hessian == "paper" else causal
-        parts = [] if self.hessian is None else for_hessian.halves() if self.shrink_hessian else [for_hessian]
-        hessians = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
-        if hessians and for_hessian is for_gradient:
-            total = th.stack([hessian.gradient() for hessian in hessians]).sum(0)
-        else:
-            total = derivatives.policy_gradient(actor, for_gradient)
-        return self._mean_gradient(actor, for_gradient, total), hessians
-
-    def _cubic_model(
-        self, norm: EuclideanNorm, gradient: th.Tensor, hessians: list[derivatives.SampledHessian]
-    ) -> tuple[CubicModel, float]:
-        """The model in the norm's coordinates, and the factor by which its Hessian is shrunk."""
-        sizes = [self._sample_size(hessian.batch) for hessian in hessians]
-
-        def mean_of(parts: list[derivatives.SampledHessian], factor: float = 1.0) -> Operator:
-            def product(vector: th.Tensor) -> th.Tensor:
-                step = norm.to_step(vector)
-                return norm.to_gradient(th.stack([part(step) for part in parts]).sum(0)) * (factor / sum(sizes))
-
-            return product
-
-        trust = float(bool(hessians))
-        if hessians and self.shrink_hessian:
-            heading = norm.to_gradient(self._memory.recall("gradient", default=th.randn_like(gradient)))
-            halves = [mean_of([half]) for half in hessians]
-            trust = hessian_trust(halves, sizes[0] / sum(sizes), heading, norm.noise(heading), self._memory)
-        averaged = self._memory.average("gradient", gradient, self.momentum)
-        return CubicModel(norm.to_gradient(averaged), mean_of(hessians, trust) if trust else th.zeros_like), trust
-
-    def _solver_for(self, model: CubicModel) -> CubicSolver:
-        large = self.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
-        return _LARGE_POLICY_SOLVER if large else get_solver(self.solver)
-
-    def _propose(self, model: CubicModel, search: Search) -> Proposal:
-        return search(partial(self._solver_for(model).solve, model))
-
-    def _within_kl(self, solve: Solve, norm: EuclideanNorm, kl_of: KLMeter, floor: float, limit: float) -> Proposal:
-        """Solve, raising alpha until the step's divergence is under ``limit``. The search starts at half the last alpha."""
-        alpha = floor
-        if self.target_kl is not None:
-            alpha = max(alpha, self._memory.number("alpha", default=0.0) / 2)
-        for _ in range(MAX_ALPHA_RAISES):
-            solution = solve(alpha)
-            step = norm.to_step(solution.step)
-            kl = kl_of(step)
-            if kl < limit:
-                self._memory.keep_number("alpha", alpha)
-                return Proposal(solution, alpha, step, kl)
-            if self.target_kl is None:
-                raise NumericalError("the step would make the policy non-finite")
-            alpha *= min(1.1 * (kl / limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
-        raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
-
-    def _train_critic(self, batch: Batch) -> Batch:
-        if not self.use_critic:
-            return batch
-        self._update_learning_rate(self.policy.optimizer)
-        terms = partial(critic_terms, self.rollout_buffer, batch, self.policy, self._unfinished)
-        values, before = terms()
-        targets = critic_targets(self.rollout_buffer, batch.starts)
-        loss = fit_critic(self.policy, self._critic_parameters, batch, targets, self.n_critic_updates, self.batch_size)
-        if not math.isfinite(loss):
-            raise NumericalError("the critic's loss is not finite")
-        self.logger.record("train/value_loss", loss)
-        self.logger.record("train/explained_variance", explained_variance(values, targets.astype(float)))
-        # The old critic has not seen this batch's states, and the new one has fitted some of its noise: use their mean
-        return replace(batch, weights=batch.weights - (terms()[1] - before) / 2)
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_critic_parameters"]
+    def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
+        parts, move = self._parts, Move(actor, rollout.steps, now)
+        signal = parts.critic.assess(rollout, actor, now)
+        estimate = parts.estimator.estimate(actor, signal, rollout, now)
+        coordinates = parts.norm.coordinates(actor, estimate.states, now)
+        model, trust = parts.smoothing.model(estimate, coordinates, now)
+        bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
+        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit)
+        return Statistics(
+            gradient_norm=float(estimate.gradient.norm()),
+            step_norm=float(proposal.step.norm()),
+            approx_kl=kl,
+            critic=signal.fit,
+            solve=SolveStatistics.of(proposal, trust),
+            stationary=proposal.stationary,
+        )

@@ -8,11 +8,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms.base import PolicyGradient
-from sb3_crpn.estimators.derivatives import policy_gradient
-from sb3_crpn.estimators.divergence import KLMeter
+from sb3_crpn.algorithms.statistics import Statistics
+from sb3_crpn.estimators.score import ScoreEstimator
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
+from sb3_crpn.steps.units import Move
 
 
 class REINFORCE(PolicyGradient):
@@ -58,15 +60,37 @@ class REINFORCE(PolicyGradient):
         _init_setup_model: bool = True,
         **unknown: Any,
     ):
-        super().__init__(locals(), unknown)
+        super().__init__(
+            policy=policy,
+            env=env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,
+            n_episodes=n_episodes,
+            max_episode_steps=max_episode_steps,
+            gamma=gamma,
+            discount_from_start=discount_from_start,
+            gae_lambda=1.0,
+            normalize_advantage=normalize_advantage,
+            ent_coef=ent_coef,
+            normalize_observations=normalize_observations,
+            scale_actions=scale_actions,
+            use_sde=use_sde,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            unknown=unknown,
+        )
 
-    def _update(self, actor: Actor, batch: Batch) -> None:
-        learning_rate = self.lr_schedule(self._current_progress_remaining)
-        gradient = self._mean_gradient(actor, batch, policy_gradient(actor, batch))
-        step = -learning_rate * gradient
-        kl = KLMeter(actor, batch)(step)
-        if kl == math.inf:
+    def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
+        move = Move(actor, rollout.steps, now)
+        signal = self._parts.critic.assess(rollout, actor, now)
+        gradient = ScoreEstimator().estimate(actor, signal, rollout, now).gradient
+        step = -now.learning_rate * gradient
+        if (kl := move.meter.after(step)) == math.inf:
             raise NumericalError("the step would make the policy non-finite")
-        actor.move(step)
-        self._log_step(gradient, step, kl)
-        self.logger.record("train/learning_rate", learning_rate)
+        kl = move.take(step, kl, limit=math.inf)
+        return Statistics(float(gradient.norm()), float(step.norm()), kl, learning_rate=now.learning_rate)

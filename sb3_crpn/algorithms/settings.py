@@ -11,6 +11,7 @@ import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_crpn.solvers import get_solver
+from sb3_crpn.steps.norms import NORMS
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "ent_coef": Number("a number of at least 0", lambda x: x >= 0),
     "normalize_advantage": _one_of(True, False, "episode"),
     "hessian": _one_of("causal", "paper", None),
-    "norm": _one_of("fisher", "euclidean"),
+    "norm": _one_of(*NORMS),
     "solver": _solver,
     "use_sde": _no_sde,
 }

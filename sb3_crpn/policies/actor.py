@@ -16,6 +16,11 @@ from torch.nn.functional import softplus
 from sb3_crpn.policies import SoftmaxMlpPolicy
 
 
+def uncompiled(policy: Any) -> ActorCriticPolicy:
+    """The policy inside ``torch.compile``'s wrapper, if there is one. Compiled graphs have no second derivative."""
+    return getattr(policy, "_orig_mod", policy)
+
+
 def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
     """Whether the methods that PPO calls are overridden, so that ``get_distribution`` may not tell the truth."""
     return not any(
@@ -25,7 +30,7 @@ def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
 
 
 def evaluate(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
-    """Log-probabilities, shape (n,). As everywhere in SB3, the distribution stays behind in ``policy.action_dist``."""
+    """Log-probabilities, shape (n,)."""
     if has_custom_distribution(policy):
         return policy.evaluate_actions(obs, actions)[1]
     return policy.get_distribution(obs).log_prob(actions)
@@ -51,6 +56,17 @@ def divergence(old: Any, new: Any) -> th.Tensor:
     return kl_divergence(old, new).sum()
 
 
+@th.no_grad()
+def _shows_distribution(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> bool:
+    """Whether ``evaluate_actions`` leaves its distribution in ``action_dist``, as SB3's does and an override need not."""
+    if not has_custom_distribution(policy):
+        return True
+    stale = getattr(policy.action_dist, "distribution", None)
+    log_prob = evaluate(policy, obs, actions)
+    fresh = getattr(policy.action_dist, "distribution", None) is not stale
+    return fresh and th.allclose(policy.action_dist.log_prob(actions), log_prob, rtol=0, atol=1e-6)
+
+
 def _trainable_ids(policy: nn.Module) -> list[int]:
     return [id(parameter) for parameter in policy.parameters() if parameter.requires_grad]
 
@@ -70,11 +86,13 @@ class Actor:
         if not self.parameters:
             raise ValueError("The policy has no trainable actor parameter. Set requires_grad=True on at least one.")
         self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.shows_distribution = _shows_distribution(policy, obs, actions)
         self._trainable = _trainable_ids(policy)
 
     @classmethod
     def of(cls, policy: ActorCriticPolicy) -> "Actor":
         """The actor as seen from one random observation, for when no rollout is at hand."""
+        policy = uncompiled(policy)
         policy.set_training_mode(False)
         obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
         with th.no_grad():
@@ -101,8 +119,8 @@ class Actor:
             return evaluate(self.policy, obs, actions)
 
     def distribution(self, obs: PyTorchObs, actions: th.Tensor) -> Any:
-        """The torch distribution of actions, or a list of them, outside any graph."""
-        with th.no_grad():
+        """The torch distribution of actions, or a list of them. It needs ``shows_distribution``."""
+        with self.twice_differentiable():
             if has_custom_distribution(self.policy):
                 self.policy.evaluate_actions(obs, actions)
                 return self.policy.action_dist.distribution
@@ -110,6 +128,8 @@ class Actor:
 
     def gradient(self, output: th.Tensor, weights: th.Tensor, create_graph: bool = False) -> th.Tensor:
         """The gradient of ``weights . output``, as one vector. The graph is kept."""
+        if not output.requires_grad:
+            return th.zeros_like(self.vector())
         return self.flatten(
             th.autograd.grad(output, self.parameters, weights, True, create_graph, allow_unused=True, materialize_grads=True)
         )

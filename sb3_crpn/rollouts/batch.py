@@ -1,4 +1,4 @@
-"""A rollout in time order, as the estimators read it."""
+"""Weighted steps, as the estimators read them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from scipy.linalg.lapack import dtbtrs
-from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 CHUNK_STEPS = 8192
@@ -20,6 +18,25 @@ def map_obs(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, dict):
         return {key: function(first[key], *(other[key] for other in others)) for key in first}
     return function(first, *others)
+
+
+def to_tensor(array: np.ndarray, device: th.device) -> th.Tensor:
+    """Floats become float32 before they reach the device, which may have no float64."""
+    return th.as_tensor(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array, device=device)
+
+
+def leaves(obs: Any) -> list[Any]:
+    return list(obs.values()) if isinstance(obs, dict) else [obs]
+
+
+def chunk_size(obs: PyTorchObs) -> int:
+    """How many steps to put through the network at once."""
+    return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // sum(part.shape[1:].numel() for part in leaves(obs))))
+
+
+def in_chunks(obs: PyTorchObs) -> Iterator[PyTorchObs]:
+    size = chunk_size(obs)
+    return (map_obs(lambda x, start=start: x[start : start + size], obs) for start in range(0, len(leaves(obs)[0]), size))
 
 
 def in_time_order(array: np.ndarray) -> np.ndarray:
@@ -48,21 +65,6 @@ class Batch:
     starts: np.ndarray
     weights: np.ndarray
 
-    @classmethod
-    def from_buffer(cls, buffer: RolloutBuffer) -> "Batch":
-        """The buffer's steps, weighted by their negative advantages."""
-
-        def to_tensor(array: np.ndarray) -> th.Tensor:
-            dtype = np.float32 if array.dtype.kind == "f" else array.dtype
-            return th.as_tensor(in_time_order(array).astype(dtype, copy=False), device=buffer.device)
-
-        actions = to_tensor(buffer.actions).float()
-        if isinstance(buffer.action_space, spaces.Discrete):
-            actions = actions.long().flatten()
-        starts = in_time_order(buffer.episode_starts) > 0
-        starts[:: buffer.buffer_size] = True
-        return cls(map_obs(to_tensor, buffer.observations), actions, starts, -in_time_order(buffer.advantages).astype(float))
-
     def __len__(self) -> int:
         return len(self.starts)
 
@@ -81,13 +83,15 @@ class Batch:
 
     @property
     def chunk_size(self) -> int:
-        """How many steps to put through the network at once."""
-        parts = self.obs.values() if isinstance(self.obs, dict) else [self.obs]
-        return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // sum(part[0].numel() for part in parts)))
+        return chunk_size(self.obs)
 
     def chunks(self) -> Iterator["Batch"]:
         size = self.chunk_size
         return (self[start : start + size] for start in range(0, len(self), size))
+
+    def sample_steps(self, count: int, rng: np.random.Generator) -> "Batch":
+        """``count`` steps, picked at random: a fixed stride would fall in step with the environments or the episodes."""
+        return self if count >= len(self) else self[np.sort(rng.choice(len(self), count, replace=False))]
 
     def sample_episodes(self, count: int) -> "Batch":
         """``count`` episodes, picked at random."""

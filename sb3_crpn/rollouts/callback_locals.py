@@ -4,7 +4,8 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_crpn.rollouts.batch import map_obs, to_tensor
 
 _LAZY = ("obs_tensor", "values", "log_probs")
 
@@ -23,7 +24,9 @@ class CallbackLocals(dict[str, Any]):
         if key not in self:
             raise KeyError(key)
         policy = self["self"].policy
-        obs = obs_as_tensor(self["self"]._last_obs, policy.device)
+        # As in SB3, the values at the end of a rollout are those of the next observations, and the rest is the last step's
+        source = self["self"]._last_obs if key == "values" else self["step"].obs
+        obs = map_obs(lambda x: to_tensor(x, policy.device), source)
         if key != "log_probs":
             return obs if key == "obs_tensor" else policy.predict_values(obs)
         actions = th.as_tensor(self["actions"], device=policy.device)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_crpn.rollouts.batch import map_obs
-from sb3_crpn.rollouts.recorders import timed_out
+from sb3_crpn.rollouts.rollout import Step
 
 LARGEST = np.finfo(np.float32).max  # the networks compute in float32
 
@@ -28,6 +27,13 @@ def check_space(space: spaces.Space, role: str) -> None:
         raise ValueError(
             f"The {role} space has start={space.start}, but SB3's policies count from 0. Shift it to start=0 with "
             "gymnasium.wrappers.TransformAction or TransformObservation."
+        )
+    elif len(space.shape or ()) > 1 and (
+        isinstance(space, spaces.MultiDiscrete) or (isinstance(space, spaces.MultiBinary) and role == "action")
+    ):
+        raise ValueError(
+            f"The {role} space is a {type(space).__name__} of shape {space.shape}, but SB3's policies need one axis. "
+            "Flatten it, and reshape in gymnasium.wrappers.TransformAction or TransformObservation."
         )
 
 
@@ -52,13 +58,12 @@ def check_finite(obs: Any, rewards: np.ndarray, step: int, vec_normalize: VecNor
     )
 
 
-def check_step(result: VecEnvStepReturn, step: int, vec_normalize: VecNormalize | None = None) -> None:
+def check_step(step: Step, count: int, vec_normalize: VecNormalize | None = None) -> None:
     """All that training reads from one ``env.step``, including the last observation of an episode that timed out."""
-    obs, rewards, dones, infos = result
-    check_finite(obs, rewards, step, vec_normalize)
-    for env in timed_out(dones, infos):
-        last = infos[env]["terminal_observation"]
-        check_finite(map_obs(lambda x, env=env: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), last), np.zeros(1), step)
+    check_finite(step.new_obs, step.rewards, count, vec_normalize)
+    for env, last in step.timeouts().items():
+        padded = map_obs(lambda x, env=env: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), last)
+        check_finite(padded, np.zeros(1), count)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
-from sb3_crpn.algorithms import crpn
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
@@ -128,14 +127,13 @@ def test_an_overflowing_reinforce_step_is_not_applied():
 def test_ctrl_c_during_an_update_undoes_all_of_it(algorithm, monkeypatch):
     model = algorithm("MlpPolicy", Toy(), n_steps=16).learn(16)
     before = state_of(model)
-    owner, name = (Actor, "move") if algorithm is REINFORCE else (crpn, "fit_critic")
 
-    def interrupted(*args, real=getattr(owner, name)):  # noqa: B008
+    def interrupted(*args, real=Actor.move):
         real(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(owner, name, interrupted)
+        patch.setattr(Actor, "move", interrupted)
         model.learn(16, reset_num_timesteps=False)
     assert same(before, state_of(model))
     assert model.learn(16, reset_num_timesteps=False)._n_updates == 2
@@ -170,3 +168,28 @@ def test_vec_normalize_and_evaluation_callbacks_work(algorithm, tmp_path):
     callback = EvalCallback(eval_env, eval_freq=16, best_model_save_path=str(tmp_path), verbose=0)
     algorithm("MlpPolicy", env, n_steps=16).learn(64, callback)
     assert np.isfinite(callback.best_mean_reward) and algorithm.load(tmp_path / "best_model", env).n_steps == 16
+
+
+def test_a_setting_that_is_changed_between_updates_takes_effect():
+    model = CRPN("MlpPolicy", "CartPole-v1", n_steps=32).learn(32)
+    model.norm, model.use_critic, model.hessian, model.alpha = "euclidean", False, None, 1e4
+    (log,) = logged(model, 32)
+    assert "train/value_loss" not in log and log["train/alpha"] >= 1e4 and log["train/hessian_trust"] == 0
+    assert not model.get_parameters()["_parts"]["norm"]
+
+
+def test_deterministic_algorithms_train(algorithm):
+    th.use_deterministic_algorithms(True)
+    try:
+        assert algorithm("MlpPolicy", Toy(), n_steps=16, device="cpu").learn(32)._n_updates == 2
+    finally:
+        th.use_deterministic_algorithms(False)
+
+
+def test_an_entropy_bonus_that_depends_on_nothing_trained_adds_nothing(algorithm):
+    def train(ent_coef):
+        model = algorithm("MlpPolicy", Toy(), n_steps=16, ent_coef=ent_coef, seed=0)
+        model.policy.log_std.requires_grad_(False)
+        return actor_vector(model.learn(32))
+
+    assert th.equal(train(0.1), train(0.0))

@@ -1,26 +1,32 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE, evaluate_stationarity, solve_cubic
+from sb3_crpn.critics.base import Signal
+from sb3_crpn.estimators import derivatives
 from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, paper_coefficients, policy_gradient
+from sb3_crpn.estimators.score import ScoreEstimator
 from sb3_crpn.rollouts import batch as batch_module
-from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import (
     MDPS,
     UNBIASED,
     Tabular,
     Toy,
     actor_vector,
+    collect,
     dense,
     enumerated,
     exact_derivatives,
     logged,
     same,
     state_of,
+    steps_of,
     tabular_model,
     true_return,
 )
@@ -66,7 +72,7 @@ def test_real_rollouts_converge_to_the_exact_derivatives(name, sampling):
 @pytest.mark.parametrize("trace", [None, 0.6])
 def test_products_of_a_neural_policy_match_the_formula_written_out(trace):
     model = CRPN("MlpPolicy", Toy(length=3), n_steps=7, policy_kwargs=dict(net_arch=[2]), seed=0, device="cpu").learn(7)
-    actor, batch = model._actor, Batch.from_buffer(model.rollout_buffer)
+    actor, batch = model._actor, steps_of(model)
     log_prob = actor.log_prob(batch.obs, batch.actions)
     scores = th.stack([actor.gradient(log_prob, unit, create_graph=True) for unit in th.eye(7)])
     weights, vector = th.tensor(batch.weights).float(), actor.vector()
@@ -100,9 +106,10 @@ def test_at_the_saddle_an_exact_cubic_step_gains_and_a_gradient_step_stands_stil
     ("algorithm", "kwargs", "moves"), [(CRPN, dict(alpha=1.0, solver="auto"), True), (REINFORCE, {}, False)]
 )
 def test_at_the_saddle_the_algorithms_own_updates_do_the_same(algorithm, kwargs, moves):
-    model = tabular_model(SADDLE, algorithm, **algorithm.PAPER_KWARGS | kwargs).learn(0)
+    model = tabular_model(SADDLE, algorithm, **algorithm.PAPER_KWARGS | kwargs | dict(normalize_advantage=False))
     _, batch = enumerated(SADDLE)
-    model._update(model._find_actor(batch), Batch(batch.obs, batch.actions, batch.starts, batch.weights * batch.n_episodes))
+    rollout = replace(collect(model), steps=replace(batch, weights=batch.weights * batch.n_episodes))
+    model._update(model._find_actor(batch), rollout, model._settings())
     gain = true_return(SADDLE, model.policy.action_net.weight.T.tolist()) - SADDLE["value"]
     assert gain > 0.02 if moves else not actor_vector(model).any()
 
@@ -120,13 +127,25 @@ def test_default_shrinkage_vanishes_on_pure_noise(n_envs):
     assert np.mean([log["train/hessian_trust"] for log in logs[10:]]) < 0.1
 
 
-def test_gradient_and_hessian_use_their_own_numbers_of_episodes():
-    for m, b in [(3, 7), (7, 3)]:
-        model = tabular_model(SADDLE, **UNBIASED | dict(n_episodes=m, n_hessian_episodes=lambda _, b=b: b)).learn(1)
-        batch = Batch.from_buffer(model.rollout_buffer)
-        model._mean_gradient = lambda actor, part, total: part.n_episodes
-        sizes, (hessian,) = model._estimate(model._actor, batch)
-        assert (batch.n_episodes, sizes, hessian.batch.n_episodes) == (7, m, b)
+@pytest.mark.parametrize(("m", "b"), [(3, 7), (7, 3)])
+def test_gradient_and_hessian_use_their_own_numbers_of_episodes(m, b, monkeypatch):
+    sizes, real = [], derivatives.SampledHessian
+    monkeypatch.setattr(derivatives, "SampledHessian", lambda *args: sizes.append(args[1].n_episodes) or real(*args))
+    monkeypatch.setattr(derivatives, "policy_gradient", lambda actor, part: sizes.append(part.n_episodes) or actor.vector())
+    model = tabular_model(SADDLE, **UNBIASED | dict(n_episodes=m, n_hessian_episodes=lambda _: b)).learn(1)
+    assert (steps_of(model).n_episodes, *sizes) == (7, b, m)
+
+
+def test_an_episode_that_is_cut_between_the_halves_counts_once():
+    settings = UNBIASED | dict(n_episodes=1, hessian="causal", hessian_trace=0.0, policy_kwargs=dict(net_arch=[]))
+    model = CRPN("MlpPolicy", Toy(), **settings)
+    rollout, matrices = collect(model), []
+    actor = model._find_actor(rollout.steps)
+    for in_halves in (False, True):
+        now = replace(model._settings(), shrink_hessian=in_halves)
+        terms = ScoreEstimator().estimate(actor, Signal(rollout.steps, 1.0), rollout, now).hessians
+        matrices.append(sum(dense(term, actor.vector()) for term in terms))
+    assert len(terms) == 2 and th.allclose(*matrices, atol=1e-4)
 
 
 @pytest.mark.parametrize("solver", ["auto", "gradient_descent"])
@@ -134,6 +153,15 @@ def test_acrpn_stops_at_a_second_order_stationary_point(solver):
     flat = SADDLE | dict(rewards=[[0, 0]] * 4)
     model = tabular_model(flat, ACRPN, **UNBIASED | dict(solver=solver, epsilon=1e-2)).learn(10_000)
     assert model.converged and model._n_updates == 1
+
+
+def test_acrpn_stops_at_the_optimum_of_a_task_with_rewards_and_remembers_it(tmp_path):
+    bandit = Toy(spaces.Box(1, 1, (1,)), spaces.Discrete(2), length=1, reward=lambda env, action: float(action))
+    model = ACRPN("LinearPolicy", bandit, seed=0, **UNBIASED | dict(solver="auto", alpha=1.0, epsilon=0.2)).learn(20_000)
+    assert model.converged and 1 < model._n_updates < 100
+    assert model.policy.get_distribution(th.ones(1, 1, device=model.device)).distribution.probs[0, 1] > 0.9
+    model.save(tmp_path / "model")
+    assert ACRPN.load(tmp_path / "model").converged
 
 
 def test_acrpn_does_not_stop_at_the_saddle_even_if_its_budget_hides_it():

@@ -9,8 +9,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_crpn import ACRPN, CRPN
-from sb3_crpn.policies.acting import _is_plain_mlp, make_sampler
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.acting import _is_plain_mlp, make_sampler
 from tests.helpers import Hook, Toy, actor_vector, logged
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -171,7 +171,7 @@ def test_a_policy_saved_alone_or_copied_keeps_its_scaling(policy, tmp_path):
     obs = original.observation_space.sample()
     expected = original.predict(obs, deterministic=True)[0]
     copies = [type(original).load(tmp_path / "policy"), copy.deepcopy(original)]
-    original.unit_scaling.observations[0].mean += 100
+    original.unit_scaling.observations[0].shift += 100
     assert all(np.array_equal(each.predict(obs, deterministic=True)[0], expected) for each in copies)
 
 
@@ -179,7 +179,10 @@ def test_a_policy_saved_alone_or_copied_keeps_its_scaling(policy, tmp_path):
 def test_the_fast_sampler_draws_from_the_policys_distribution(action_space):
     policy = CRPN("MlpPolicy", Toy(spaces.Box(5, 9, (4,)), action_space), n_steps=64, seed=0, device="cpu").learn(512).policy
     obs = np.tile(np.float32([5, 9, 6, 80]), (40_000, 1))
-    fast, reference = make_sampler(policy)(obs), policy.get_distribution(th.as_tensor(obs)).sample().detach().numpy()
+    fast, reference = (
+        make_sampler(policy, np.random.default_rng(0))(obs),
+        policy.get_distribution(th.as_tensor(obs)).sample().detach().numpy(),
+    )
     assert _is_plain_mlp(policy)
     np.testing.assert_allclose([fast.mean(0), fast.std(0)], [reference.mean(0), reference.std(0)], atol=0.04)
 
@@ -238,3 +241,9 @@ def test_actor_sizes(policy, task, size):
 def test_a_space_that_does_not_start_at_zero_is_refused(algorithm, env):
     with pytest.raises(ValueError, match="start="):
         algorithm("MlpPolicy", env)
+
+
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([[2, 3], [3, 2]]), spaces.MultiBinary([2, 2])])
+def test_actions_with_two_axes_are_refused_with_the_remedy(algorithm, space):
+    with pytest.raises(ValueError, match=f"{type(space).__name__}.*Flatten"):
+        algorithm("MlpPolicy", Toy(action_space=space))

@@ -8,9 +8,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_crpn import CRPN, REINFORCE
-from sb3_crpn.estimators.weights import standardize
+from sb3_crpn.estimators.score import standardize
 from sb3_crpn.rollouts.batch import Batch
-from tests.helpers import Hook, Toy, same, state_of
+from tests.helpers import Hook, Toy, actor_vector, same, state_of
 
 
 class Stamped(Toy):
@@ -46,6 +46,7 @@ def test_buffer_matches_sb3s_own_computation():
         reference.compute_returns_and_advantage(callback.locals["values"], callback.locals["dones"])
         for name in ("observations", "actions", "episode_starts", "values", "log_probs", "advantages", "returns"):
             np.testing.assert_allclose(getattr(model.rollout_buffer, name), getattr(reference, name), atol=1e-4)
+        np.testing.assert_allclose(callback.locals["log_probs"].cpu(), reference.log_probs[-1], atol=1e-5)
         checked.append(callback.n_calls)
 
     model.learn(39, [Hook(step, rollout_end)], reset_num_timesteps=False)
@@ -156,3 +157,36 @@ def test_a_non_finite_first_observation_is_named(algorithm):
     env.observation_space.sample = lambda: np.full(4, np.nan, dtype=np.float32)
     with pytest.raises(ValueError, match=r"observation \(nan\) from environment 0 at step 0"):
         algorithm("MlpPolicy", env).learn(1)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("sampling", [dict(n_steps=12), dict(n_episodes=3)])
+def test_dones_of_any_type_train_as_boolean_ones(algorithm, dtype, sampling):
+    class Retyped(DummyVecEnv):
+        def step_wait(self):
+            obs, rewards, dones, infos = super().step_wait()
+            return obs, rewards, dones.astype(dtype), infos
+
+    envs = (kind([Toy, lambda: Toy(length=5, truncate=True)]) for kind in (DummyVecEnv, Retyped))
+    assert same(*(state_of(algorithm("MlpPolicy", env, seed=0, **sampling).learn(48)) for env in envs))
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "SoftmaxMlpPolicy"])
+def test_an_environment_that_reseeds_the_global_generators_does_not_freeze_exploration(policy):
+    class Reseeding(Toy):
+        def reset(self, **kwargs):
+            np.random.seed(3), th.manual_seed(3)
+            return np.zeros(4, np.float32), super().reset(**kwargs)[1]
+
+    buffer = CRPN(policy, Reseeding(length=1), n_steps=32).learn(32).rollout_buffer
+    assert len(np.unique(buffer.actions)) == 64
+
+
+@pytest.mark.parametrize("space", [None, spaces.Discrete(3), spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Discrete(2))])
+def test_a_callback_may_read_the_buffers_minibatches(algorithm, space):
+    def train(rollout_end):
+        env = make_vec_env(lambda: Toy(copy.deepcopy(space), length=5, truncate=True), 3)
+        model = algorithm("MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy", env, n_steps=8, seed=0)
+        return actor_vector(model.learn(48, Hook(rollout_end=rollout_end)))
+
+    assert th.equal(train(lambda callback: list(callback.model.rollout_buffer.get(4))), train(lambda callback: None))

@@ -2,14 +2,16 @@
 The norm of the cubic term, as a change of variables ``s = W y``: solvers see ``W^T g``, ``W^T H W`` and ``|y|``.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch as th
 from torch import nn
 
-from sb3_crpn.memory import Memory
+from sb3_crpn.parts import Part, Settings, averaged
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.layers import Rescaled, plain_class
+from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
 
@@ -21,8 +23,8 @@ DIAGONAL_PROBES = 8
 LOG_STD_FISHER = 2.0
 
 
-class EuclideanNorm:
-    """``W = I``, as in the paper."""
+class Coordinates:
+    """``W = I``."""
 
     def to_step(self, vector: th.Tensor) -> th.Tensor:
         """``W y``."""
@@ -46,24 +48,66 @@ class _KroneckerBlock:
     inputs: th.Tensor | None
 
 
+@dataclass(frozen=True)
+class _KroneckerCoordinates(Coordinates):
+    """``W`` is a rotation within each block, times ``scale``."""
+
+    blocks: list[_KroneckerBlock]
+    scale: th.Tensor
+
+    def _rotate(self, vector: th.Tensor, into_eigenbasis: bool) -> th.Tensor:
+        result = vector.clone()
+        for block in self.blocks:
+            matrix = vector[block.index]
+            if block.outputs is not None:
+                matrix = (block.outputs.T if into_eigenbasis else block.outputs) @ matrix
+            if block.inputs is not None:
+                matrix = matrix @ (block.inputs if into_eigenbasis else block.inputs.T)
+            result[block.index] = matrix
+        return result
+
+    def to_step(self, vector: th.Tensor) -> th.Tensor:
+        return self._rotate(self.scale * vector, into_eigenbasis=False)
+
+    def to_gradient(self, vector: th.Tensor) -> th.Tensor:
+        return self.scale * self._rotate(vector, into_eigenbasis=True)
+
+    def noise(self, like: th.Tensor) -> th.Tensor:
+        # Rounding can flip or mix eigenvectors. Drawn in theta's basis, the same seed still means the same step.
+        return self._rotate(th.randn_like(like), into_eigenbasis=True)
+
+
+@dataclass
+class EuclideanNorm(Part):
+    """The paper's norm, and what every norm does: it gives the coordinates for one update."""
+
+    def coordinates(self, actor: Actor, states: Batch, now: Settings) -> Coordinates:
+        return Coordinates()
+
+
+@dataclass
 class FisherNorm(EuclideanNorm):
     """
     ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is of the order of the step's KL divergence.
     Linear layers get a Kronecker-factored block (Martens and Grosse, 2015), and all other parameters a diagonal.
 
-    :param decay: The rate at which the factors are averaged over updates. It must be the gradient's: momentum
-        holds directions that one batch's factors may take to be free, and a step along them wrecks the policy.
+    :param factors: Averaged over updates at the gradient's rate: momentum holds directions that one batch's factors
+        may take to be free, and a step along them wrecks the policy.
     """
 
-    def __init__(self, actor: Actor, batch: Batch, memory: Memory, decay: float):
-        sample = batch[:: -(-len(batch) // batch.chunk_size)]
+    factors: dict[str, th.Tensor] = field(default_factory=dict)
+
+    def coordinates(self, actor: Actor, states: Batch, now: Settings) -> Coordinates:
+        def average(name: str, factor: th.Tensor) -> th.Tensor:
+            self.factors[name] = averaged(self.factors.get(name), factor, now.momentum)
+            return self.factors[name]
+
         positions = th.arange(sum(actor.sizes), device=actor.policy.device).split(actor.sizes)
         remaining: dict[Any, th.Tensor] = {
             parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)
         }
-        eigenvalues = actor.vector()
-        self._blocks = []
-        log_prob, factors = _kronecker_factors(actor, sample)
+        eigenvalues, blocks = actor.vector(), []
+        log_prob, factors = _kronecker_factors(actor, states.sample_steps(states.chunk_size, now.rng))
         for name, (layer, *pair) in factors.items():
             if layer.weight not in remaining:  # tied to an earlier layer's
                 continue
@@ -71,45 +115,28 @@ class FisherNorm(EuclideanNorm):
             if layer.bias in remaining:
                 index = th.column_stack([index, remaining.pop(layer.bias)])
             (output_values, outputs), (input_values, inputs) = (
-                _eigen(memory.average(f"fisher/{name}/{side}", factor, decay))
-                for side, factor in zip(("outputs", "inputs"), pair, strict=True)
+                _eigen(average(f"{name}/{side}", factor)) for side, factor in zip(("outputs", "inputs"), pair, strict=True)
             )
             eigenvalues[index] = th.outer(output_values + OUTPUT_DAMPING * output_values.mean(), input_values)
-            self._blocks.append(_KroneckerBlock(index, outputs, inputs))
+            blocks.append(_KroneckerBlock(index, outputs, inputs))
         if (log_std := getattr(actor.policy, "log_std", None)) in remaining:
             eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER
         if remaining:
             index = actor.flatten(list(remaining.values()))
-            eigenvalues[index] = memory.average("fisher/diagonal", _diagonal(log_prob, list(remaining)), decay)
-        self._scale = (eigenvalues + DAMPING).rsqrt()
+            eigenvalues[index] = average("diagonal", _diagonal(log_prob, list(remaining)))
+        return _KroneckerCoordinates(blocks, (eigenvalues + DAMPING).rsqrt())
 
-    def _rotate(self, vector: th.Tensor, into_eigenbasis: bool) -> th.Tensor:
-        result = vector.clone()
-        for block in self._blocks:
-            matrix = vector.take(block.index)
-            if block.outputs is not None:
-                matrix = (block.outputs.T if into_eigenbasis else block.outputs) @ matrix
-            if block.inputs is not None:
-                matrix = matrix @ (block.inputs if into_eigenbasis else block.inputs.T)
-            result.put_(block.index, matrix)
-        return result
 
-    def to_step(self, vector: th.Tensor) -> th.Tensor:
-        return self._rotate(self._scale * vector, into_eigenbasis=False)
-
-    def to_gradient(self, vector: th.Tensor) -> th.Tensor:
-        return self._scale * self._rotate(vector, into_eigenbasis=True)
-
-    def noise(self, like: th.Tensor) -> th.Tensor:
-        # Rounding can flip or mix eigenvectors. Drawn in theta's basis, the same seed still means the same step.
-        return self._rotate(th.randn_like(like), into_eigenbasis=True)
+NORMS = {"euclidean": EuclideanNorm, "fisher": FisherNorm}
 
 
 def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[nn.Linear, th.Tensor, th.Tensor]]]:
     """Log-probabilities, and for each linear layer the second moments of its outputs' scores and of its inputs."""
     trained = set(actor.parameters)
-    layers = {
-        layer: name for name, layer in actor.policy.named_modules() if type(layer) is nn.Linear and layer.weight in trained
+    layers: dict[Any, str] = {
+        layer: name
+        for name, layer in actor.policy.named_modules()
+        if plain_class(layer) is nn.Linear and layer.weight in trained
     }
     calls: list[tuple[nn.Module, th.Tensor, th.Tensor]] = []
 
@@ -133,6 +160,8 @@ def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str
             inputs, outputs = (
                 th.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*used, strict=True)
             )
+            if isinstance(layer, Rescaled):  # its tap came after the change of units
+                outputs = outputs * scaling_of(actor.policy).action_radius
             if layer.bias in trained:
                 inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
             factors[name] = layer, _gram(outputs) / len(sample), _gram(inputs) / len(inputs)

@@ -3,16 +3,15 @@
 import pytest
 
 from sb3_crpn import CRPN
-from sb3_crpn.estimators.pace import caution
-from sb3_crpn.memory import Memory
+from sb3_crpn.steps.pace import Pace
 from tests.helpers import Toy, logged
 
 
 def test_caution_follows_a_collapse_is_capped_and_fades():
-    memory = Memory()
-    factors = [caution(spread, memory) for spread in (0.0, 10.0, 6.0, 1.0, 1e-9)]
+    pace = Pace()
+    factors = [pace.caution(spread) for spread in (0.0, 10.0, 6.0, 1.0, 1e-9)]
     assert factors == pytest.approx([1, 1, 1, 10 * 0.99**2 / 2, 30])
-    assert [caution(1.0, memory) for _ in range(200)][-1] == 1
+    assert [pace.caution(1.0) for _ in range(200)][-1] == 1
 
 
 @pytest.mark.parametrize(("adaptive", "alpha"), [(True, 3e4), (False, 1e3)])
@@ -22,3 +21,12 @@ def test_alphas_floor_rises_when_rewards_stop_varying_only_with_adaptive_kl(adap
     model = CRPN("MlpPolicy", env, n_steps=30, alpha=1e3, use_critic=False, adaptive_kl=adaptive, seed=0).learn(90)
     scale[0] = 1e-4
     assert logged(model, 30)[0]["train/alpha"] == alpha
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_the_floor_does_not_depend_on_normalize_observations(normalize):
+    scale = [1.0]
+    env = Toy(length=3, reward=lambda *_: scale[0])
+    model = CRPN("MlpPolicy", env, n_steps=30, alpha=1e3, use_critic=False, normalize_observations=normalize).learn(30)
+    scale[0] = 1e-4
+    assert logged(model, 30)[0]["train/alpha"] == 3e4

@@ -1,0 +1,81 @@
+"""The score-function estimator: derivatives from a weight for each step."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch as th
+
+from sb3_crpn.critics.base import Signal
+from sb3_crpn.estimators import derivatives
+from sb3_crpn.parts import Part, Settings
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.rollout import Rollout
+from sb3_crpn.solvers.model import Operator
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """
+    The cost's sampled derivatives. They are valid while the parameters stand still.
+
+    :param states: Where they were taken, with actions that the policy drew there
+    :param hessians: Terms that add up to the Hessian: none, one, or one for each of two independent halves of the sample
+    :param share: The first half's share of the sample
+    """
+
+    gradient: th.Tensor
+    states: Batch
+    hessians: list[Operator]
+    share: float = 1.0
+
+
+@dataclass
+class ScoreEstimator(Part):
+    """It keeps no state."""
+
+    def estimate(self, actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
+        def size(batch: Batch) -> int:
+            """What sums are divided by: episodes, as in the paper, or steps if the weights have lost their unit."""
+            return len(batch) if now.normalize_advantage is True else batch.n_episodes
+
+        batch, quota = signal.steps, rollout.quota
+        if now.normalize_advantage:
+            batch = standardize(batch, per_episode=now.normalize_advantage == "episode")
+        if now.discount_from_start:  # Theorem 1's weights, sum_h gamma^h c_h, from those discounted from their own step
+            batch = replace(batch, weights=batch.weights * now.gamma**rollout.ages)
+        for_gradient = for_hessian = batch
+        if quota.n_episodes and quota.n_hessian_episodes:
+            for_gradient, for_hessian = map(batch.sample_episodes, (quota.n_episodes, quota.n_hessian_episodes))
+
+        causal = partial(derivatives.causal_coefficients, trace=now.hessian_trace)
+        coefficients = derivatives.paper_coefficients if now.hessian == "paper" else causal
+        parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
+        sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
+        if sums and for_hessian is for_gradient:
+            total = th.stack([each.gradient() for each in sums]).sum(0)
+        else:
+            total = derivatives.policy_gradient(actor, for_gradient)
+        if now.ent_coef:
+            total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
+        hessians: list[Operator] = [partial(_divided, each, size(for_hessian)) for each in sums]
+        share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
+        return Estimate(total / size(for_gradient), batch, hessians, share)
+
+
+def _divided(operator: Operator, divisor: int, vector: th.Tensor) -> th.Tensor:
+    return operator(vector) / divisor
+
+
+def standardize(batch: Batch, per_episode: bool) -> Batch:
+    """Give the weights mean 0 and deviation 1, in each episode or overall. Equal weights become zeros."""
+    groups = batch.episodes if per_episode else np.zeros(len(batch), dtype=int)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return (np.bincount(groups, values) / np.bincount(groups))[groups]
+
+    centered = batch.weights - mean(batch.weights)
+    deviation = np.sqrt(mean(centered**2))
+    constant = deviation <= 1e-6 * np.abs(mean(batch.weights))  # relative, so that the reward's unit does not matter
+    return replace(batch, weights=centered / np.where(constant, np.inf, deviation))

@@ -1,0 +1,59 @@
+"""
+Putting a change of units into the ``forward`` of a module whose class is the user's. As in torch's ``parametrize``,
+the module is given a subclass of its own class. Its attributes and the keys of its state dict stay as they were,
+so weights carry over from PPO.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch as th
+from torch import nn
+
+
+class _InUnits(nn.Module):
+    change_units: Callable[[Any], Any]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__, self.__getstate__()
+
+
+class Standardized(_InUnits):
+    """A features extractor that changes the units of its input."""
+
+    def forward(self, observations: Any) -> Any:
+        return super().forward(self.change_units(observations))
+
+
+class Rescaled(_InUnits):
+    """A head that changes the units of its output."""
+
+    def forward(self, *inputs: Any) -> th.Tensor:
+        return self.change_units(super().forward(*inputs))
+
+
+@cache
+def _subclass(kind: type, base: type) -> type:
+    return type(kind.__name__ + base.__name__, (kind, base), {})
+
+
+def _blank(kind: type, base: type) -> Any:
+    return object.__new__(_subclass(kind, base))
+
+
+def put_in_units(module: nn.Module, kind: type[_InUnits], change_units: Callable[[Any], Any]) -> None:
+    """``change_units`` stays its owner's: it is not registered as a submodule."""
+    module.__class__ = _subclass(kind, type(module))  # type: ignore[arg-type]
+    vars(module)["change_units"] = change_units
+
+
+def plain_class(module: nn.Module) -> type:
+    """The class that ``module`` was built with."""
+    return type(module).__bases__[1] if isinstance(module, _InUnits) else type(module)
+
+
+def last_linear(head: nn.Module) -> nn.Linear | None:
+    """The layer, if ``head`` ends in one, whose weight and bias can absorb a change of its output's units."""
+    layer = head[-1] if isinstance(head, nn.Sequential) and len(head) else head
+    return layer if isinstance(layer, nn.Linear) and plain_class(layer) is nn.Linear and layer.bias is not None else None

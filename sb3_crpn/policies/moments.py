@@ -1,0 +1,117 @@
+"""Running statistics, and the standardization that follows them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
+
+OBSERVATION_CLIP = 10.0
+NO_CLIP = 1e30
+RESOLUTION = 1e-6  # of a float32, relative to its size: a smaller deviation is rounding
+
+
+class Moments(nn.Module):
+    """Running mean and standard deviation, 0 and 1 until the first update."""
+
+    count: th.Tensor
+    mean: th.Tensor
+    std: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]):
+        super().__init__()
+        self.register_buffer("count", th.zeros(()))
+        self.register_buffer("mean", th.zeros(shape))
+        self.register_buffer("std", th.ones(shape))
+
+    def update(self, samples: th.Tensor, min_share: float = 0.0) -> None:
+        """Merge ``samples`` in, with the weight of their count or ``min_share``, whichever is more."""
+        self.count += len(samples)
+        share = max(len(samples) / float(self.count), min_share)
+        samples = samples.cpu().double()
+        mean, old_mean = samples.mean(0), self.mean.cpu().double()
+        variance = share * (samples - mean).square().mean(0) + (1 - share) * self.std.cpu().double() ** 2
+        self.std.copy_((variance + share * (1 - share) * (mean - old_mean) ** 2).sqrt().float())
+        self.mean.copy_(old_mean.lerp(mean, share).float())
+
+
+class Units(NamedTuple):
+    shift: th.Tensor
+    scale: th.Tensor
+    clip: th.Tensor
+
+
+def standardize(shift: Any, scale: Any, clip: Any, x: Any) -> Any:
+    """For tensors or for arrays."""
+    return ((x - shift) / scale).clip(-clip, clip)
+
+
+class Standardizer(Moments):
+    """Standardizes by the units in force, at first the identity. They move towards the statistics only when told to."""
+
+    shift: th.Tensor
+    scale: th.Tensor
+    clip: th.Tensor
+
+    def __init__(self, shape: tuple[int, ...]):
+        super().__init__(shape)
+        self.register_buffer("shift", th.zeros(shape))
+        self.register_buffer("scale", th.ones(shape))
+        self.register_buffer("clip", th.tensor(NO_CLIP))
+
+    def forward(self, x: th.Tensor) -> th.Tensor:
+        return standardize(self.shift, self.scale, self.clip, x)
+
+    def for_arrays(self) -> Callable[[np.ndarray], np.ndarray]:
+        return partial(standardize, *(buffer.numpy() for buffer in self.units()))
+
+    def observe(self, samples: th.Tensor) -> None:
+        """Merge ``samples`` in, less what lies far beyond both their own bulk and all that came before."""
+        array, spared = samples.cpu().numpy().astype(np.float64), math.ceil(len(samples) / 100) * (len(samples) > 3)
+        low, high = np.sort(array, axis=0)[[spared, -1 - spared]]
+        reach = np.maximum(3 * (high - low), OBSERVATION_CLIP * self.std.cpu().numpy() * bool(self.count))
+        reach = np.where(reach > 0, reach, np.inf)  # nothing yet says what is usual for this feature
+        self.update(th.as_tensor(array.clip(low - reach, high + reach)))
+
+    def units(self) -> Units:
+        return Units(self.shift.clone(), self.scale.clone(), self.clip.clone())
+
+    def move(self, start: Units, share: float) -> None:
+        """Put in force the units that lie ``share`` of the way from ``start`` to the statistics."""
+        if not self.count:
+            return
+        scale = th.where(self.std > RESOLUTION * self.mean.abs(), self.std, (RESOLUTION * self.mean.abs()).clamp(min=1.0))
+        self.shift.copy_(start.shift.lerp(self.mean, share))
+        self.scale.copy_(start.scale ** (1 - share) * scale**share)
+        self.clip.copy_(1 / ((1 - share) / start.clip + share / OBSERVATION_CLIP))
+
+
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """The parts of a Dict by key, or any other space under the key None."""
+    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
+
+
+def is_image(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and (is_image_space(space) or len(space.shape) >= 3)
+
+
+class Standardizers(nn.ModuleList):
+    """One for each Box in an observation, except images."""
+
+    def __init__(self, space: spaces.Space):
+        boxes = {key: part for key, part in parts_of(space).items() if isinstance(part, spaces.Box) and not is_image(part)}
+        super().__init__(Standardizer(box.shape) for box in boxes.values())
+        self.keys = list(boxes)
+
+    def by_key(self) -> dict[str | None, Any]:
+        return dict(zip(self.keys, self, strict=True))
+
+    def forward(self, obs: Any) -> Any:
+        for key, standardizer in self.by_key().items():
+            obs = standardizer(obs) if key is None else {**obs, key: standardizer(obs[key])}
+        return obs

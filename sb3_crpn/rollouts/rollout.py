@@ -1,0 +1,136 @@
+"""What collection produces: single steps, SB3's buffer of them, and the frozen rollout that an update reads."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_crpn.rollouts.batch import Batch, in_time_order, map_obs, to_tensor
+
+
+class Quota(NamedTuple):
+    """The size of a rollout: steps from each environment, or whole episodes for the gradient and for the Hessian."""
+
+    n_steps: int | None = None
+    n_episodes: int | None = None
+    n_hessian_episodes: int | None = None
+    max_episode_steps: int = 0
+
+    @property
+    def episodes(self) -> int:
+        """The larger of the two samples is the whole batch."""
+        return max(self.n_episodes or 0, self.n_hessian_episodes or 0)
+
+
+class Step(NamedTuple):
+    """
+    One step of a vector environment, under SB3's names.
+
+    :param ages: How many steps came before this one in each episode
+    """
+
+    obs: Any
+    ages: np.ndarray
+    actions: np.ndarray
+    clipped_actions: np.ndarray
+    new_obs: Any
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+
+    def timeouts(self) -> dict[int, Any]:
+        """The last observation, where it is known, of each environment whose episode was cut short by a time limit."""
+        ended = ((env, self.infos[env]) for env in self.dones.nonzero()[0].tolist())
+        return {
+            env: info["terminal_observation"]
+            for env, info in ended
+            if info.get("TimeLimit.truncated", False) and info.get("terminal_observation") is not None
+        }
+
+
+class CutOffs(NamedTuple):
+    """The last steps, by their place in time order, of episodes that did not really end, and what each saw next."""
+
+    places: np.ndarray
+    obs: PyTorchObs
+
+
+class Buffer(RolloutBuffer):
+    """
+    SB3's buffer, which callbacks see and may edit, with what that lacks.
+
+    :ivar unfinished: For each episode that was cut short: its last step's (row, column), and the next observation
+    """
+
+    quota = Quota()
+
+    def reset(self) -> None:
+        super().reset()
+        self.ages = np.zeros((self.buffer_size, self.n_envs), dtype=int)
+        self.unfinished: list[tuple[tuple[int, int], Any]] = []
+        if isinstance(self.action_space, spaces.Box):  # an integer or half-precision Box would round the sampled action
+            self.actions = self.actions.astype(np.float32, copy=False)
+
+    def in_time_order(self, name: str) -> Any:
+        """``get``, which a callback may have called, leaves some of the arrays in that order already."""
+        if self.generator_ready and name not in ("rewards", "episode_starts", "ages"):
+            return getattr(self, name) if name in ("observations", "actions") else getattr(self, name).ravel()
+        return map_obs(in_time_order, getattr(self, name))
+
+    def starts(self) -> np.ndarray:
+        starts = self.in_time_order("episode_starts") > 0
+        starts[:: self.buffer_size] = True
+        return starts
+
+    def cut_offs(self) -> CutOffs:
+        def stack(stored: np.ndarray, *rows: Any) -> th.Tensor:
+            shape = stored.shape[1 if self.generator_ready else 2 :]
+            return to_tensor(np.array(rows, dtype=stored.dtype).reshape(len(rows), *shape), self.device)
+
+        index = np.array([column * self.buffer_size + row for (row, column), _ in self.unfinished], dtype=int)
+        return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)))
+
+    def to_batch(self, obs: Any, actions: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> Batch:
+        tensor = to_tensor(actions, self.device).float()
+        tensor = tensor.long().flatten() if isinstance(self.action_space, spaces.Discrete) else tensor
+        return Batch(map_obs(lambda x: to_tensor(x, self.device), obs), tensor, starts, weights)
+
+    def as_stored(self) -> Batch:
+        """The steps row by row, with no copy and no episodes: for what is computed on each step alone."""
+        obs, actions = (map_obs(lambda x: x.reshape(-1, *x.shape[2:]), part) for part in (self.observations, self.actions))
+        return self.to_batch(obs, actions, np.ones(len(actions), dtype=bool), np.zeros(len(actions)))
+
+
+class DictBuffer(Buffer, DictRolloutBuffer):  # type: ignore[misc]
+    """The same for Dict observations."""
+
+
+def buffer_class(observation_space: spaces.Space) -> type[Buffer]:
+    return DictBuffer if isinstance(observation_space, spaces.Dict) else Buffer
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """
+    A finished buffer in time order: one environment's steps after another's.
+
+    :param steps: Weighted by their negative advantages
+    """
+
+    steps: Batch
+    rewards: np.ndarray
+    values: np.ndarray
+    returns: np.ndarray
+    ages: np.ndarray
+    cut_offs: CutOffs
+    quota: Quota
+
+    @classmethod
+    def from_buffer(cls, buffer: Buffer) -> "Rollout":
+        read = buffer.in_time_order
+        steps = buffer.to_batch(read("observations"), read("actions"), buffer.starts(), -read("advantages").astype(float))
+        return cls(steps, read("rewards"), read("values"), read("returns"), read("ages"), buffer.cut_offs(), buffer.quota)

@@ -1,0 +1,50 @@
+"""Smaller steps when the gradient is mostly noise."""
+
+import math
+from dataclasses import dataclass
+
+import torch as th
+
+from sb3_crpn.parts import Part, recalled
+from sb3_crpn.steps.norms import Coordinates
+
+GAIN = 0.5
+WANTED_COSINE = 0.04  # above zero, since a step that is best for the next update alone leaves too much noise behind
+SLOWEST = 0.1
+PEAK_DECAY = 0.99
+MAX_CAUTION = 30.0
+
+
+@dataclass
+class Pace(Part):
+    """
+    :param share: The share of ``target_kl`` to use
+    :param direction: The last step, over its length in the norm of the cubic term
+    :param peak_spread: The advantages' largest spread, fading
+    """
+
+    share: float = 1.0
+    direction: th.Tensor | None = None
+    peak_spread: float = 0.0
+
+    def adapt(self, gradient: th.Tensor, coordinates: Coordinates) -> float:
+        """
+        The share rises while a fresh gradient still points along the last step,
+        and falls once the two are unrelated: steps of that size then mostly add noise.
+        """
+        last = recalled(self.direction, default=th.zeros_like(gradient))
+        if last.any() and (length := float(coordinates.to_gradient(gradient).norm())):
+            cosine = min(max(-float(gradient @ last) / length, -1.0), 1.0)
+            self.share = min(max(self.share * math.exp(GAIN * (cosine - WANTED_COSINE)), SLOWEST), 1.0)
+        return self.share
+
+    def remember(self, step: th.Tensor, length: float) -> None:
+        self.direction = step / (length or 1.0)
+
+    def caution(self, spread: float) -> float:
+        """
+        A factor for alpha's floor: how far the advantages' ``spread`` has fallen below half its recent peak. Once a task
+        is solved they are only the critic's errors, which standardizing would blow up into full-size steps.
+        """
+        self.peak_spread = max(spread, PEAK_DECAY * self.peak_spread)
+        return min(max(self.peak_spread / (2 * spread), 1.0), MAX_CAUTION) if spread else 1.0

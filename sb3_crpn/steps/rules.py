@@ -1,0 +1,126 @@
+"""Step rules: which solver is used, and with what alpha."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_crpn.critics.base import Signal
+from sb3_crpn.parts import Part, Settings
+from sb3_crpn.solvers import (
+    AUTO_DENSE_SIZE,
+    CubicModel,
+    CubicSolution,
+    CubicSolver,
+    GradientDescentSolver,
+    LanczosSolver,
+    get_solver,
+)
+from sb3_crpn.solvers.model import NumericalError
+from sb3_crpn.steps.divergence import KLMeter
+from sb3_crpn.steps.norms import Coordinates
+from sb3_crpn.steps.pace import Pace
+
+MAX_ALPHA_RAISES = 30
+TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of float32 products
+MAX_PRODUCTS = 100
+
+
+class Bounds(NamedTuple):
+    """What a step must respect: a floor for alpha, and a KL limit, which is infinite if alpha is fixed."""
+
+    floor: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """
+    :param step: The solution's step, in the parameters' own coordinates
+    :param stationary: Whether the model is at an epsilon-second-order stationary point, where that is tested
+    """
+
+    solution: CubicSolution
+    alpha: float
+    step: th.Tensor
+    kl: float
+    stationary: bool = False
+
+
+Solve = Callable[[float], CubicSolution]  # one model's solution, for any alpha
+
+
+@dataclass
+class CubicRule(Part):
+    """
+    Algorithm 1's step, with alpha raised until the step is within the KL limit.
+
+    :param alpha: The last step's
+    """
+
+    alpha: float = 0.0
+    pace: Pace = field(default_factory=Pace)
+
+    def bounds(self, gradient: th.Tensor, coordinates: Coordinates, signal: Signal, spent: float, now: Settings) -> Bounds:
+        """``spent`` is the divergence that the update has already caused. A paced limit still leaves as much again."""
+        if now.target_kl is None or not now.adaptive_kl:
+            return Bounds(now.alpha, now.target_kl or math.inf)
+        caution = self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
+        return Bounds(now.alpha * caution, max(now.target_kl * self.pace.adapt(gradient, coordinates), 2 * spent))
+
+    def propose(self, model: CubicModel, coordinates: Coordinates, bounds: Bounds, meter: KLMeter, now: Settings) -> Proposal:
+        proposal = self._solve(model, lambda solve: self._search(solve, coordinates, bounds, meter), now)
+        if now.adaptive_kl and now.target_kl is not None:
+            self.pace.remember(proposal.step, float(proposal.solution.step.norm()))
+        return proposal
+
+    def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
+        large = now.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
+        return LanczosSolver(MAX_PRODUCTS, TOLERANCE) if large else get_solver(now.solver)
+
+    def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
+        return search(partial(self._solver(model, now).solve, model))
+
+    def _search(self, solve: Solve, coordinates: Coordinates, bounds: Bounds, meter: KLMeter) -> Proposal:
+        """The search starts at half the last alpha."""
+        fixed = bounds.limit == math.inf
+        alpha = bounds.floor if fixed else max(bounds.floor, self.alpha / 2)
+        for _ in range(MAX_ALPHA_RAISES):
+            solution = solve(alpha)
+            step = coordinates.to_step(solution.step)
+            if (kl := meter.after(step)) < bounds.limit:
+                self.alpha = alpha
+                return Proposal(solution, alpha, step, kl)
+            if fixed:
+                raise NumericalError("the step would make the policy non-finite")
+            alpha *= min(1.1 * (kl / bounds.limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
+        raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
+
+
+@dataclass
+class BudgetedRule(CubicRule):
+    """Algorithm 2's: a cheap solve, and an accurate one if that promises too little."""
+
+    def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
+        if now.solver in ("auto", "lanczos"):
+            return LanczosSolver(now.max_products, TOLERANCE)
+        if now.solver == "gradient_descent" and now.epsilon is not None:
+            return GradientDescentSolver(epsilon=now.epsilon)
+        return get_solver(now.solver)
+
+    def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
+        proposal = super()._solve(model, search, now)
+        if now.epsilon is None or not _promises_little(proposal, now.epsilon):
+            return proposal
+        if isinstance(solver := self._solver(model, now), GradientDescentSolver):
+            return replace(search(partial(solver.solve_final, model)), stationary=True)
+        # A small budget can miss negative curvature, so the accurate solve must agree
+        proposal = search(partial(LanczosSolver().solve, model))
+        return replace(proposal, stationary=_promises_little(proposal, now.epsilon))
+
+
+def _promises_little(proposal: Proposal, epsilon: float) -> bool:
+    return proposal.solution.model_value >= -math.sqrt(epsilon**3 / proposal.alpha) / 100

@@ -1,0 +1,62 @@
+"""From noisy derivatives to the cubic model: momentum for the gradient, and shrinkage for the Hessian."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch as th
+
+from sb3_crpn.estimators.score import Estimate
+from sb3_crpn.parts import Part, Settings, averaged, recalled
+from sb3_crpn.solvers.model import CubicModel, Operator
+from sb3_crpn.steps.norms import Coordinates
+
+TRUST_DECAY = 0.97
+
+
+@dataclass
+class Smoothing(Part):
+    """
+    :param gradient: The moving average, in the parameters' own coordinates
+    :param signal: With ``total``, the moving averages whose ratio is the Hessian's trust. They start from zero, so that
+        the first batch counts like any other.
+    """
+
+    gradient: th.Tensor | None = None
+    signal: float = 0.0
+    total: float = 0.0
+
+    def model(self, estimate: Estimate, coordinates: Coordinates, now: Settings) -> tuple[CubicModel, float]:
+        """The model in ``coordinates``, and the factor by which its Hessian is shrunk."""
+
+        def product(terms: Sequence[Operator], factor: float, vector: th.Tensor) -> th.Tensor:
+            step = coordinates.to_step(vector)
+            return coordinates.to_gradient(th.stack([term(step) for term in terms]).sum(0)) * factor
+
+        trust = float(bool(estimate.hessians))
+        if estimate.hessians and now.shrink_hessian:
+            heading = coordinates.to_gradient(recalled(self.gradient, default=th.randn_like(estimate.gradient)))
+            halves = [partial(product, [half], 1.0) for half in estimate.hessians]
+            trust = self._trust(halves, estimate.share, probes=[heading, coordinates.noise(heading)])
+        self.gradient = averaged(self.gradient, estimate.gradient, now.momentum)
+        hessian = partial(product, estimate.hessians, trust) if trust else th.zeros_like
+        return CubicModel(coordinates.to_gradient(self.gradient), hessian), trust
+
+    def _trust(self, halves: Sequence[Operator], share: float, probes: Sequence[th.Tensor]) -> float:
+        """
+        The factor in [0, 1] that brings the sampled Hessian closest to the true one: signal over signal plus noise.
+        The noise of independent halves is uncorrelated, so the inner product of their products measures the signal.
+
+        One probe is where the step will go: the gradient of earlier batches, since this batch's would share noise with
+        both halves, and feign signal. The other is random, since at a saddle the gradient says nothing.
+        """
+        if len(halves) < 2:
+            return 0.0
+        signal = total = 0.0
+        for probe in probes:
+            first, second = (half(th.nn.functional.normalize(probe, dim=0, eps=1e-30)).cpu().double() for half in halves)
+            signal += float(first @ second) / (share * (1 - share))
+            total += float((first + second).square().sum())
+        self.signal += (1 - TRUST_DECAY) * (signal - self.signal)
+        self.total += (1 - TRUST_DECAY) * (total - self.total)
+        return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0

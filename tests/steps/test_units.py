@@ -1,0 +1,102 @@
+"""Observations and actions in any units, and what a move of the statistics may do to the policy."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from sb3_crpn import CRPN, REINFORCE
+from tests.helpers import Copy, Toy, logged, score, steps_of
+
+CRITICS = pytest.mark.parametrize("settings", [{}, dict(gae_lambda=0.9)], ids=["default", "value"])
+
+
+def learned(env, steps=3072, **settings):
+    return score(CRPN("MlpPolicy", env(), n_steps=256, seed=0, **settings).learn(steps), env)
+
+
+@CRITICS
+@pytest.mark.parametrize(("unit", "offset"), [(1e-8, 0.0), (1e6, 1e8)])
+def test_features_of_any_size_are_learned(settings, unit, offset):
+    assert learned(lambda: Copy(unit=unit, offset=offset), **settings) > -0.05
+
+
+@CRITICS
+@pytest.mark.parametrize(("bound", "gain"), [(100, 1), (1e4, 1), (500, 500)])
+def test_wide_bounds_are_learned_whether_they_are_placeholders_or_real(settings, bound, gain):
+    assert learned(lambda: Copy(low=-bound, high=bound, gain=gain), 5120, **settings) > -0.05
+
+
+def test_a_faint_noise_on_a_wide_range_is_kept_with_a_warning():
+    with pytest.warns(UserWarning, match="log_std_init"):
+        model = CRPN("MlpPolicy", Copy(low=-2500, high=2500), policy_kwargs=dict(log_std_init=0))
+    assert model.policy.log_std.item() == 0
+
+
+def test_integer_ids_reach_the_users_extractor_unchanged():
+    seen = set()
+
+    class Lookup(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 8)
+            self.table = th.nn.Embedding(6, 8)
+
+        def forward(self, ids):
+            seen.update(ids.ravel().tolist())
+            return self.table(ids.long()[:, 0])
+
+    env = Toy(spaces.Box(0, 5, (1,), np.int64))
+    CRPN("MlpPolicy", env, n_steps=64, policy_kwargs=dict(features_extractor_class=Lookup), seed=0).learn(192)
+    assert seen == set(range(6))
+
+
+@pytest.mark.parametrize("when", [5, 700])
+def test_one_outlying_frame_hardly_moves_the_statistics(when):
+    env = Toy()
+    sample = env.observation_space.sample
+    env.observation_space.sample = lambda: sample() + np.float32(1e6 * (env.total == when))
+    moments = CRPN("MlpPolicy", env, n_steps=256, seed=0).learn(1024).policy.unit_scaling.observations[0]
+    assert moments.mean.abs().max() < 0.1 and moments.std.max() < 0.7 and moments.scale.max() < 0.7
+
+
+def cloned(algorithm, **settings):
+    model = algorithm("MlpPolicy", "CartPole-v1", n_steps=512, seed=0, device="cpu", **settings)
+    obs = th.randn(512, 4) * th.tensor([0.5, 0.5, 0.05, 0.5])
+    expert, optimizer = (obs @ th.tensor([0.1, 0.5, 10.0, 1.5]) > 0).long(), th.optim.Adam(model.policy.parameters(), 3e-3)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (-model.policy.evaluate_actions(obs, expert)[1].mean()).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "limit"),
+    [
+        (CRPN, dict(target_kl=0.004), 0.004),
+        (CRPN, dict(target_kl=None, alpha=1e9), 0.031),
+        (REINFORCE, dict(learning_rate=1e-9), 0.031),
+    ],
+)
+def test_the_whole_update_of_a_cloned_policy_is_within_the_limit(algorithm, settings, limit):
+    """With no limit of the step's, the first update has two moves, of 0.005 and 0.01, whose roots add up."""
+    model, old = cloned(algorithm, **settings), algorithm("MlpPolicy", "CartPole-v1", device="cpu").policy
+    for _ in range(3):
+        old.load_state_dict(model.policy.state_dict())
+        (log,) = logged(model, 1, reset_num_timesteps=False)
+        pair = (policy.get_distribution(steps_of(model).obs).distribution for policy in (old, model.policy))
+        kl = th.distributions.kl_divergence(*pair).mean().item()
+        assert kl < limit and log["train/approx_kl"] == pytest.approx(kl, rel=0.01)
+    assert (model.policy.unit_scaling.observations[0].scale < 1).any()
+    assert score(model, lambda: gym.make("CartPole-v1"), 4) > 400
+
+
+def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
+    ppo = PPO("MlpPolicy", "CartPole-v1", n_steps=256, seed=0, device="cpu").learn(512)
+    model = CRPN("MlpPolicy", "CartPole-v1", 1e-9, 128, normalize_observations=False, device="cpu")
+    model.policy.load_state_dict(ppo.policy.state_dict(), strict=False)
+    obs = th.randn(5, 4) / 10
+    assert th.allclose(model.learn(384).policy.predict_values(obs), ppo.policy.predict_values(obs), rtol=1e-3)
