@@ -16,6 +16,7 @@ from sb3_crpn.critics.value import predicted_values
 from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, check_second_derivatives, policy_gradient
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.rollouts.acting import Noise
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.collector import Collector
 from sb3_crpn.rollouts.guards import check_step
@@ -99,7 +100,7 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device)
     recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
     policy.set_training_mode(False)
-    for count, step in enumerate(Collector(venv.num_envs).play(venv, policy, venv.reset(), True, now.rng), start=1):
+    for count, step in enumerate(Collector(venv.num_envs, Noise(now.rng)).play(venv, policy, venv.reset(), True), start=1):
         check_step(step, count * venv.num_envs)
         recorder.add(step)
         if recorder.full:

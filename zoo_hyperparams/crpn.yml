@@ -34,18 +34,5 @@ Ant-v4: &Ant {<<: *default, n_timesteps: !!float 1e6}
 Ant-v5: *Ant
 HumanoidStandup-v4: &HumanoidStandup {<<: *default, n_timesteps: !!float 2e6}
 HumanoidStandup-v5: *HumanoidStandup
-# Tuned for a million steps: larger batches and steps, and a wider critic that is fitted gently and leaned on more
-Humanoid-v4: &Humanoid
-  <<: *default
-  n_steps: 512
-  target_kl: 0.1
-  adaptive_kl: false
-  alpha: 0.3
-  momentum: 0.2
-  gamma: 0.99
-  gae_lambda: 0.65
-  learning_rate: !!float 5e-4
-  n_critic_updates: 5
-  batch_size: 256
-  policy_kwargs: {log_std_init: -1.27, net_arch: {pi: [64, 64], vf: [256, 256]}}
+Humanoid-v4: &Humanoid {<<: *default, n_envs: 1, n_timesteps: !!float 3e5}
 Humanoid-v5: *Humanoid

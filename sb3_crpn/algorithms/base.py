@@ -18,16 +18,20 @@ from torch.utils._pytree import tree_map_only
 from sb3_crpn import policies
 from sb3_crpn.algorithms import format_1, settings
 from sb3_crpn.algorithms.checkpoints import FORMAT_VERSION, Checkpointed
+from sb3_crpn.algorithms.defaults import Collection
 from sb3_crpn.algorithms.statistics import Statistics, record
 from sb3_crpn.critics.base import MonteCarloCritic
+from sb3_crpn.critics.replay import Replay
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
 from sb3_crpn.policies.standalone import save_standalone
 from sb3_crpn.rollouts import guards
+from sb3_crpn.rollouts.acting import Noise
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.callback_locals import CallbackLocals
 from sb3_crpn.rollouts.collector import Collector
+from sb3_crpn.rollouts.originals import Originals, originals_for
 from sb3_crpn.rollouts.recorders import make_recorder
 from sb3_crpn.rollouts.rollout import Buffer, Quota, Rollout, buffer_class
 from sb3_crpn.solvers.model import NumericalError
@@ -35,8 +39,6 @@ from sb3_crpn.steps import units
 
 SelfPolicyGradient = TypeVar("SelfPolicyGradient", bound="PolicyGradient")
 
-BATCH_STEPS = 1024
-MIN_STEPS_PER_ENV = 16
 MAX_FAILED_UPDATES = 3
 
 
@@ -45,12 +47,6 @@ class Parts(Part):
     """The stages of the update that have a state."""
 
     critic: MonteCarloCritic
-
-    def adopt_kinds(self, wanted: "Parts") -> None:
-        """Follow a change of a setting such as ``model.norm``. The parts that stay keep their state."""
-        for name in (field.name for field in fields(self)):
-            if type(getattr(self, name)) is not type(getattr(wanted, name)):
-                setattr(self, name, getattr(wanted, name))
 
 
 class PolicyGradient(Checkpointed):
@@ -63,6 +59,7 @@ class PolicyGradient(Checkpointed):
     rollout_buffer: Buffer
     n_hessian_episodes: int | Schedule | None = None
     use_critic: bool = False
+    replay_buffer: Replay | None = None
     _parts: Parts
 
     def __init__(
@@ -70,8 +67,8 @@ class PolicyGradient(Checkpointed):
         *,
         n_episodes: int | Schedule | None,
         max_episode_steps: int,
-        discount_from_start: bool,
-        normalize_advantage: bool | str,
+        discount_from_start: bool | None,
+        normalize_advantage: bool | str | None,
         normalize_observations: bool,
         scale_actions: bool,
         _init_setup_model: bool,
@@ -111,10 +108,12 @@ class PolicyGradient(Checkpointed):
         self.set_random_seed(self.seed)
         self._setup_policy()
         self._setup_settings()
+        if self.scale_actions:
+            scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._collection().noise)
         arguments = self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
         self.rollout_buffer = buffer_class(self.observation_space)(self._now("n_steps") or 1, *arguments)
-        self._collector = Collector(self.n_envs)
-        self._parts = self._make_parts()
+        self._collector = Collector(self.n_envs, Noise(self._rng))
+        self._setup_parts()
         self._actor: Actor | None = None
         self._failed_updates = 0
 
@@ -128,19 +127,28 @@ class PolicyGradient(Checkpointed):
         if not hasattr(policy, "unit_scaling"):
             scaling_of(policy)
             policy.save = partial(save_standalone, policy)
-        if self.scale_actions:
-            scale_to_action_range(policy, set_noise="log_std_init" not in self.policy_kwargs)
 
     def _setup_settings(self) -> None:
         """Work out the defaults that depend on the task, and refuse settings that conflict."""
         if self.n_steps == self._default_n_steps:
-            default = max(BATCH_STEPS // self.n_envs, MIN_STEPS_PER_ENV)
+            default = max(self._collection().batch_steps // self.n_envs, self._collection().min_steps)
             self.n_steps = self._default_n_steps = default if self.n_episodes is None else None  # type: ignore[assignment]
         if self.n_steps is not None and self.n_episodes is not None:
             raise ValueError("n_steps and n_episodes are two ways to size a batch. Set one of them to None.")
 
-    def _make_parts(self) -> Parts:
-        return Parts(MonteCarloCritic())
+    def _collection(self) -> Collection:
+        return Collection()
+
+    def _setup_parts(self) -> None:
+        """Also called before each rollout, to follow a change of a setting such as ``model.norm``."""
+        self._keep_parts(Parts, critic=partial(MonteCarloCritic))
+
+    def _keep_parts(self, parts_class: type[Parts], **makers: "partial[Any]") -> None:
+        """A part that is of the wanted kind already stays, with its state."""
+        old = vars(getattr(self, "_parts", Part()))
+        self._parts = parts_class(
+            **{name: old[name] if type(old.get(name)) is make.func else make() for name, make in makers.items()}
+        )
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -204,14 +212,16 @@ class PolicyGradient(Checkpointed):
     ) -> bool:
         """Fill the buffer with ``n_rollout_steps`` of each environment, or whole episodes. False if a callback stops it."""
         assert isinstance(rollout_buffer, Buffer)
-        self._parts.adopt_kinds(self._make_parts())
+        self._setup_parts()
         policy = uncompiled(self.policy)
         policy.set_training_mode(False)
         episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
         quota = Quota(n_rollout_steps or self._now("n_steps"), *episodes, self.max_episode_steps)
         recorder = make_recorder(rollout_buffer, quota, env.num_envs)
         callback.on_rollout_start()
-        steps, n_steps = self._collector.play(env, policy, self._last_obs, self._last_episode_starts, self._rng), 0
+        rollout_buffer.originals = Originals() if self.replay_buffer is None else originals_for(env, self._last_obs)
+        self._collector.noise.rng, self._collector.noise.correlation = self._rng, self._collection().correlation
+        steps, n_steps = self._collector.play(env, policy, self._last_obs, self._last_episode_starts), 0
         try:
             with guards.protecting(self._vec_normalize_env):
                 while not recorder.full:
@@ -241,7 +251,7 @@ class PolicyGradient(Checkpointed):
         policy.set_training_mode(False)  # the update must differentiate the function that acted
         before = tree_map_only(th.Tensor, th.clone, self.get_parameters())
         try:
-            if units.zoom_in(policy, rollout):
+            if "log_std_init" not in self.policy_kwargs and units.zoom_in(policy, rollout):
                 statistics = Statistics()
             else:
                 statistics = self._update(self._find_actor(rollout.steps), rollout, self._settings())

@@ -29,17 +29,21 @@ def beside_folder(path: Any) -> Any:
     return f"{Path(path)}.zip" if isinstance(path, str | os.PathLike) and os.path.isdir(path) else path
 
 
-def check_file(path: str | Path | BufferedIOBase, algorithm: type) -> None:
-    """Read the plain data alone, since a newer file may hold objects that this release cannot unpickle."""
+def read_data(path: str | Path | BufferedIOBase) -> dict[str, Any]:
+    """A saved model's attributes, with the pickled ones left as text: a newer file may hold what we cannot unpickle."""
     file = open_path(path, "r", suffix="zip")
     try:
         with zipfile.ZipFile(file) as archive:
-            data = json.loads(archive.read("data"))
+            return json.loads(archive.read("data"))
     except (zipfile.BadZipFile, KeyError) as error:
         raise ValueError(f"{path} is not a saved model, or is damaged: {error}") from error
     finally:
         if file is not path:
             file.close()
+
+
+def check_file(path: str | Path | BufferedIOBase, algorithm: type) -> None:
+    data = read_data(path)
     if (version := data.get("_format_version")) is None:
         raise ValueError(
             "This file was not saved by sb3-crpn. Load it with the algorithm that saved it; to reuse its weights, "

@@ -1,19 +1,30 @@
 """Algorithm 1 of the paper."""
 
-import math
+import os
+import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from io import BufferedIOBase
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_crpn.algorithms import defaults
 from sb3_crpn.algorithms.base import Parts, PolicyGradient
+from sb3_crpn.algorithms.checkpoints import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics
+from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import MonteCarloCritic
+from sb3_crpn.critics.replay import Replay, Rows
 from sb3_crpn.critics.value import ValueCritic
 from sb3_crpn.estimators.derivatives import check_second_derivatives
+from sb3_crpn.estimators.pathwise import PathwiseEstimator
 from sb3_crpn.estimators.score import ScoreEstimator
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
@@ -29,7 +40,7 @@ from sb3_crpn.steps.units import Move
 
 @dataclass
 class CubicParts(Parts):
-    estimator: ScoreEstimator
+    estimator: ScoreEstimator | PathwiseEstimator
     norm: EuclideanNorm
     smoothing: Smoothing
     rule: CubicRule
@@ -107,25 +118,27 @@ class CRPN(PolicyGradient):
         learning_rate: float | Schedule = 3e-3,
         n_steps: int | Schedule | None = None,
         *,
+        critic: Literal["auto", "value", "action_value"] = "auto",
+        max_replay_bytes: int = 2**29,
         n_episodes: int | Schedule | None = None,
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
         alpha: float | Schedule = 3.0,
         target_kl: float | Literal["auto"] | None = "auto",
-        adaptive_kl: bool = True,
+        adaptive_kl: bool | Literal["auto"] = "auto",
         solver: str | CubicSolver = "auto",
         hessian: Literal["causal", "paper"] | None = "causal",
-        hessian_trace: float = 0.9,
+        hessian_trace: float | None = None,
         shrink_hessian: bool = True,
         norm: Literal["fisher", "euclidean"] = "fisher",
-        momentum: float = 0.4,
+        momentum: float | Literal["auto"] = "auto",
         gamma: float = 0.995,
-        discount_from_start: bool = False,
+        discount_from_start: bool | None = None,
         use_critic: bool = True,
-        gae_lambda: float | Literal["auto"] = "auto",
-        n_critic_updates: int = 10,
-        batch_size: int = 128,
-        normalize_advantage: bool | Literal["episode"] = True,
+        gae_lambda: float | Literal["auto"] | None = None,
+        n_critic_updates: int | Literal["auto"] = "auto",
+        batch_size: int | Literal["auto"] = "auto",
+        normalize_advantage: bool | Literal["episode"] | None = None,
         ent_coef: float = 0.0,
         normalize_observations: bool = True,
         scale_actions: bool = True,
@@ -139,6 +152,8 @@ class CRPN(PolicyGradient):
         _init_setup_model: bool = True,
         **unknown: Any,
     ):
+        self.critic: str = critic
+        self.max_replay_bytes = max_replay_bytes
         self.n_hessian_episodes = n_hessian_episodes
         self.alpha = alpha
         self.target_kl = target_kl
@@ -152,6 +167,7 @@ class CRPN(PolicyGradient):
         self.use_critic = use_critic
         self.n_critic_updates = n_critic_updates
         self.batch_size = batch_size
+        self._defaulted: dict[str, list[Any]] = {}
         super().__init__(
             policy=policy,
             env=env,
@@ -178,20 +194,62 @@ class CRPN(PolicyGradient):
         )
 
     def _setup_settings(self) -> None:
-        dimensions = get_action_dim(self.action_space)
-        if self.gae_lambda == "auto":
-            self.gae_lambda = max(1 - 0.04 * math.sqrt(dimensions), 0.8)
-        if self.target_kl == "auto":
-            self.target_kl = min(0.01 * dimensions**2, 0.06)
+        # A loaded model has the values that its defaults stood for. They follow the critic, which `load` may change.
+        for name, (given, meant) in self._defaulted.items():
+            if getattr(self, name) == meant:
+                setattr(self, name, given)
+        given = dict(vars(self))
+        self.critic, reason = defaults.choose_critic(self.critic, self.policy, given)
+        if self.verbose >= 1:
+            print(f"Using the {self.critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
+        meanings = defaults.arguments(self.critic, get_action_dim(self.action_space)) | dict(critic=self.critic)
+        self._defaulted = {
+            name: [given[name], meant]
+            for name, meant in meanings.items()
+            if given[name] == "auto" or (given[name] is None and name in defaults.EPISODE_RETURN_ARGUMENTS)
+        }
+        for name, (_, meant) in self._defaulted.items():
+            setattr(self, name, meant)
         super()._setup_settings()
         if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
 
-    def _make_parts(self) -> CubicParts:
-        critic = ValueCritic() if self.use_critic else MonteCarloCritic()
-        return CubicParts(critic, ScoreEstimator(), NORMS[self.norm](), Smoothing(), self._RULE())
+    def _uses_action_values(self) -> bool:
+        return self.critic == "action_value" and self.use_critic and self.n_episodes is None
+
+    def _collection(self) -> defaults.Collection:
+        return defaults.collection(
+            "action_value" if self._uses_action_values() else "value", get_action_dim(self.action_space)
+        )
+
+    def _setup_parts(self) -> None:
+        critic: Any = partial(ValueCritic if self.use_critic else MonteCarloCritic)
+        estimator: Any = partial(ScoreEstimator)
+        if self._uses_action_values():
+            self.replay_buffer = self.replay_buffer or Replay(self.observation_space, self.action_space, self.max_replay_bytes)
+            critic = partial(ActionValueCritic, policy=self.policy, replay=self.replay_buffer)
+            estimator = partial(PathwiseEstimator)
+        norm, rule = partial(NORMS[self.norm]), partial(self._RULE)
+        self._keep_parts(CubicParts, critic=critic, estimator=estimator, norm=norm, smoothing=partial(Smoothing), rule=rule)
+
+    def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
+        """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
+        if self.replay_buffer is None:
+            warnings.warn("Nothing was saved: only the action-value critic keeps a replay.", stacklevel=2)
+            return
+        with replacing(path, ".pkl") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            save_to_pkl(file, self.replay_buffer.contents())
+
+    def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Load what ``save_replay_buffer`` saved. SB3's ``truncate_last_traj`` has no effect: each rollout is closed."""
+        if self.replay_buffer is None:
+            raise ValueError('This model has the value critic, which keeps no replay. Load it with critic="action_value".')
+        contents = load_from_pkl(path)
+        if not (isinstance(contents, dict) and contents.keys() == set(Rows._fields)):
+            raise ValueError(f"{path} was not written by this package's save_replay_buffer, and its layout is another.")
+        self.replay_buffer.replace(contents)
 
     def _check_actor(self, actor: Actor, sample: Batch) -> None:
         if self.hessian is not None:
@@ -201,7 +259,7 @@ class CRPN(PolicyGradient):
         parts, move = self._parts, Move(actor, rollout.steps, now)
         signal = parts.critic.assess(rollout, actor, now)
         estimate = parts.estimator.estimate(actor, signal, rollout, now)
-        coordinates = parts.norm.coordinates(actor, estimate.states, now)
+        coordinates = parts.norm.coordinates(actor, estimate, now)
         model, trust = parts.smoothing.model(estimate, coordinates, now)
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now)

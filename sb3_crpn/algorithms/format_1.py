@@ -22,3 +22,5 @@ def parts_state(memory: dict[str, th.Tensor]) -> dict[str, Any]:
 def upgrade_attributes(attributes: dict[str, Any]) -> None:
     """Change a loaded model's ``__dict__`` in place."""
     attributes["_converged"] = attributes.pop("_finished", False)
+    if attributes.get("critic") == "auto":  # there was no other
+        attributes["critic"] = "value"

@@ -29,11 +29,13 @@ class Signal:
 
     :param steps: Where the policy is to be differentiated, with a weight for each step
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
+    :param readiness: The share of the KL limit that the critic is good for
     """
 
     steps: Batch
     spread: float
     fit: CriticFit | None = None
+    readiness: float = 1.0
 
 
 @dataclass

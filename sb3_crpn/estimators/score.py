@@ -8,27 +8,14 @@ import torch as th
 
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import derivatives
+from sb3_crpn.estimators.base import Damping, Estimate
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
-
-@dataclass(frozen=True)
-class Estimate:
-    """
-    The cost's sampled derivatives. They are valid while the parameters stand still.
-
-    :param states: Where they were taken, with actions that the policy drew there
-    :param hessians: Terms that add up to the Hessian: none, one, or one for each of two independent halves of the sample
-    :param share: The first half's share of the sample
-    """
-
-    gradient: th.Tensor
-    states: Batch
-    hessians: list[Operator]
-    share: float = 1.0
+DAMPING = Damping(overall=0.3, outputs=1.5)
 
 
 @dataclass
@@ -61,7 +48,7 @@ class ScoreEstimator(Part):
             total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
         hessians: list[Operator] = [partial(_divided, each, size(for_hessian)) for each in sums]
         share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
-        return Estimate(total / size(for_gradient), batch, hessians, share)
+        return Estimate(total / size(for_gradient), batch, hessians, share, DAMPING)
 
 
 def _divided(operator: Operator, divisor: int, vector: th.Tensor) -> th.Tensor:

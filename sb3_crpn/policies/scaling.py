@@ -1,7 +1,7 @@
 """Units: lets a policy's networks work on observations, actions and values of order one."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -12,7 +12,6 @@ from torch import nn
 from sb3_crpn.policies.layers import Rescaled, Standardized, put_in_units
 from sb3_crpn.policies.moments import NO_CLIP, OBSERVATION_CLIP, Moments, Standardizers
 
-INITIAL_NOISE = 0.5  # standard deviation, as a share of half the action range
 UNBOUNDED = 1e6  # a wider action range stands in for infinity and says nothing about scale
 FAINT_NOISE = 0.01
 _HEADS = ("action_net", "value_net")
@@ -132,20 +131,44 @@ def action_range(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     return np.where(bounded, high + low, 0.0).astype(np.float32), np.where(bounded, high - low, 1.0).astype(np.float32)
 
 
-def scale_to_action_range(policy: ActorCriticPolicy, set_noise: bool) -> None:
-    """Make network outputs of -1 and 1 the ends of a Box action space, and optionally size the noise to match."""
+class ActionUnits(NamedTuple):
+    """Units in which a Box's actions are of order 1, and its bounds in those units."""
+
+    center: th.Tensor
+    radius: th.Tensor
+    low: th.Tensor
+    high: th.Tensor
+
+    @classmethod
+    def of(cls, policy: ActorCriticPolicy) -> "ActionUnits":
+        """The range's own, unless the policy works on a smaller scale: the bounds may then stand for "unbounded"."""
+        space, scaling = policy.action_space, scaling_of(policy)
+        assert isinstance(space, spaces.Box)
+        arrays = *action_range(space), space.low.ravel(), space.high.ravel()
+        center, radius, low, high = (th.as_tensor(array.astype(np.float32), device=policy.device) for array in arrays)
+        own = scaling.action_radius if scaling.has_gaussian_head else th.ones_like(radius)
+        own_center = scaling.action_center if scaling.has_gaussian_head else th.zeros_like(radius)
+        center, radius = th.where(own < radius, own_center.clamp(low, high), center), th.minimum(own, radius)
+        return cls(center, radius, (low - center) / radius, (high - center) / radius)
+
+    def clipped(self, actions: th.Tensor) -> th.Tensor:
+        return ((actions - self.center) / self.radius).clamp(self.low, self.high)
+
+
+def scale_to_action_range(policy: ActorCriticPolicy, noise: float | None) -> None:
+    """Make network outputs of -1 and 1 the ends of a Box action space, and set the noise, if given, in those units."""
     scaling, space = scaling_of(policy), policy.action_space
     if not (scaling.has_gaussian_head and isinstance(space, spaces.Box)):
         return
     center, radius = action_range(space)
     scaling.action_center.copy_(th.as_tensor(center))
     scaling.action_radius.copy_(th.as_tensor(radius))
-    if set_noise:
-        policy.log_std.data.copy_((INITIAL_NOISE * scaling.action_radius).log())
+    if noise is not None:
+        policy.log_std.data.copy_((noise * scaling.action_radius).log())
     elif (noise := float(np.exp(policy.log_std_init))) < FAINT_NOISE * radius.max() and radius.max() > 1:
         warnings.warn(
             f"log_std_init={policy.log_std_init} is in the actions' own units, as in SB3: a noise of {noise:.3g} on a range "
-            f"of {2 * radius.max():.4g}, which hardly explores. Leave it out, to start at a quarter of the range. If the "
+            f"of {2 * radius.max():.4g}, which hardly explores. Leave it out, to fit the noise to the range. If the "
             "bounds only stand for 'unbounded', pass scale_actions=False.",
             stacklevel=2,
         )

@@ -22,17 +22,49 @@ Layer = Callable[[np.ndarray], np.ndarray]
 _ACTIVATIONS: dict[type, Layer] = {nn.Tanh: np.tanh, nn.ReLU: lambda x: np.maximum(x, 0)}
 
 
-def make_sampler(policy: ActorCriticPolicy, rng: np.random.Generator) -> Callable[[Any], np.ndarray]:
+class Noise:
+    """
+    The randomness of acting. It does not come from a global generator, which an environment may seed again and again.
+
+    :param correlation: Of Gaussian noise, from one step of an episode to the next. Each step's stays standard normal.
+    """
+
+    def __init__(self, rng: np.random.Generator, correlation: float = 0.0):
+        self.rng, self.correlation = rng, correlation
+        self._last: Any = 0.0
+        self._kept: Any = 0.0
+
+    def forget(self, starts: np.ndarray) -> None:
+        """Called before each step, with whether each environment begins an episode."""
+        if self.correlation and np.ndim(self._last):
+            self._kept = np.float32(self.correlation) * ~starts[:, None]
+
+    def normal(self, shape: tuple[int, ...]) -> np.ndarray:
+        fresh = self.rng.standard_normal(shape, np.float32)
+        self._last = self._kept * self._last + (1 - self._kept**2) ** 0.5 * fresh if self.correlation else fresh
+        return self._last
+
+    def gumbel(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self.rng.gumbel(size=shape)
+
+    def seed(self) -> int:
+        return int(self.rng.integers(2**63))
+
+
+def make_sampler(policy: ActorCriticPolicy, noise: Noise) -> Callable[[Any], np.ndarray]:
     """A function from a batch of observations to unclipped actions, valid until the policy is next updated."""
     if _is_plain_mlp(policy):
-        return _numpy_sampler(policy, rng)
+        return _numpy_sampler(policy, noise)
     custom, shape = has_custom_distribution(policy), (-1, *(policy.action_space.shape or ()))
 
     @th.no_grad()
     def sample(obs: Any) -> np.ndarray:
         tensor = map_obs(lambda x: to_tensor(x, policy.device), obs)
+        if not custom and type(policy.action_dist) is DiagGaussianDistribution:
+            normal: Any = policy.get_distribution(tensor).distribution
+            return (normal.loc.cpu().numpy() + normal.scale.cpu().numpy() * noise.normal(normal.loc.shape)).reshape(shape)
         with th.random.fork_rng(devices=[]):  # torch's distributions take no generator
-            th.default_generator.manual_seed(int(rng.integers(2**63)))
+            th.default_generator.manual_seed(noise.seed())
             actions = policy(tensor)[0] if custom else policy.get_distribution(tensor).get_actions()
         return actions.cpu().numpy().reshape(shape)
 
@@ -70,7 +102,7 @@ def _numpy_layer(layer: nn.Module) -> Layer:
     return lambda x: x @ weight + bias
 
 
-def _numpy_sampler(policy: ActorCriticPolicy, rng: np.random.Generator) -> Layer:
+def _numpy_sampler(policy: ActorCriticPolicy, noise: Noise) -> Layer:
     """At these sizes a torch call costs ten times its arithmetic, and more than most simulators' step."""
     scaling, shape = scaling_of(policy), (-1, *(policy.action_space.shape or ()))
     standardizers = [standardizer.for_arrays() for standardizer in scaling.observations.by_key().values()]
@@ -83,7 +115,7 @@ def _numpy_sampler(policy: ActorCriticPolicy, rng: np.random.Generator) -> Layer
         for layer in layers:
             x = layer(x)
         if log_std is None:
-            return (x + rng.gumbel(size=x.shape)).argmax(1)
-        return (rescale(center, radius, x) + np.exp(log_std) * rng.standard_normal(x.shape, np.float32)).reshape(shape)
+            return (x + noise.gumbel(x.shape)).argmax(1)
+        return (rescale(center, radius, x) + np.exp(log_std) * noise.normal(x.shape)).reshape(shape)
 
     return sample

@@ -7,27 +7,23 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_crpn.rollouts.acting import make_sampler, to_env_actions
+from sb3_crpn.rollouts.acting import Noise, make_sampler, to_env_actions
 from sb3_crpn.rollouts.rollout import Step
 
 
 class Collector:
     """Plays in this process. Its state describes live environments, so it is not saved with the model."""
 
-    def __init__(self, n_envs: int):
-        self.ages = np.zeros(n_envs, dtype=int)
+    def __init__(self, n_envs: int, noise: Noise):
+        self.ages, self.noise = np.zeros(n_envs, dtype=int), noise
 
-    def play(self, env: VecEnv, policy: ActorCriticPolicy, obs: Any, starts: Any, rng: np.random.Generator) -> Iterator[Step]:
-        """
-        Steps from ``obs`` on, for as long as they are asked for.
-
-        :param starts: Whether each environment is at the start of an episode
-        :param rng: Not a global generator, which an environment's ``reset`` may seed again and again
-        """
+    def play(self, env: VecEnv, policy: ActorCriticPolicy, obs: Any, starts: Any) -> Iterator[Step]:
+        """Steps from ``obs`` on, for as long as they are asked for. ``starts`` is whether each of those begins an episode."""
         # A model that was loaded in mid-episode has lost the count
         self.ages = np.where(np.asarray(starts), 0, self.ages.clip(min=1))
-        sample = make_sampler(policy, rng)
+        sample = make_sampler(policy, self.noise)
         while True:
+            self.noise.forget(self.ages == 0)
             actions = sample(obs)
             clipped_actions = to_env_actions(policy, actions)
             new_obs, rewards, dones, infos = env.step(clipped_actions)

@@ -39,7 +39,9 @@ class StepRecorder:
         map_obs(lambda target, obs: _write(target, row, obs), buffer.observations, step.obs)
         _write(buffer.actions, row, step.actions)
         buffer.rewards[row], buffer.ages[row], buffer.episode_starts[row] = step.rewards, step.ages, step.ages == 0
-        buffer.unfinished += [((row, env), last) for env, last in step.timeouts().items()]
+        timeouts = step.timeouts()
+        buffer.unfinished += [((row, env), last) for env, last in timeouts.items()]
+        buffer.originals.add(step.new_obs, step.dones, timeouts)
         buffer.pos += 1
         if buffer.pos == buffer.buffer_size:
             buffer.full = True

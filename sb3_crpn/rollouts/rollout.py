@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_crpn.rollouts.batch import Batch, in_time_order, map_obs, to_tensor
+from sb3_crpn.rollouts.originals import Originals
 
 
 class Quota(NamedTuple):
@@ -67,6 +68,7 @@ class Buffer(RolloutBuffer):
     """
 
     quota = Quota()
+    originals = Originals()
 
     def reset(self) -> None:
         super().reset()
@@ -128,9 +130,11 @@ class Rollout:
     ages: np.ndarray
     cut_offs: CutOffs
     quota: Quota
+    originals: Originals
 
     @classmethod
     def from_buffer(cls, buffer: Buffer) -> "Rollout":
         read = buffer.in_time_order
         steps = buffer.to_batch(read("observations"), read("actions"), buffer.starts(), -read("advantages").astype(float))
-        return cls(steps, read("rewards"), read("values"), read("returns"), read("ages"), buffer.cut_offs(), buffer.quota)
+        rewards, values, returns, ages = map(read, ("rewards", "values", "returns", "ages"))
+        return cls(steps, rewards, values, returns, ages, buffer.cut_offs(), buffer.quota, buffer.originals)

@@ -8,6 +8,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
+from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.parts import Part, Settings, averaged
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import Rescaled, plain_class
@@ -15,9 +16,6 @@ from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
 
-DAMPING = 0.3
-# In units of the mean eigenvalue of a layer's output factor, whose weak directions would otherwise take large, noisy steps
-OUTPUT_DAMPING = 1.5
 MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
 DIAGONAL_PROBES = 8
 LOG_STD_FISHER = 2.0
@@ -81,7 +79,7 @@ class _KroneckerCoordinates(Coordinates):
 class EuclideanNorm(Part):
     """The paper's norm, and what every norm does: it gives the coordinates for one update."""
 
-    def coordinates(self, actor: Actor, states: Batch, now: Settings) -> Coordinates:
+    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
         return Coordinates()
 
 
@@ -97,7 +95,7 @@ class FisherNorm(EuclideanNorm):
 
     factors: dict[str, th.Tensor] = field(default_factory=dict)
 
-    def coordinates(self, actor: Actor, states: Batch, now: Settings) -> Coordinates:
+    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
         def average(name: str, factor: th.Tensor) -> th.Tensor:
             self.factors[name] = averaged(self.factors.get(name), factor, now.momentum)
             return self.factors[name]
@@ -106,7 +104,7 @@ class FisherNorm(EuclideanNorm):
         remaining: dict[Any, th.Tensor] = {
             parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)
         }
-        eigenvalues, blocks = actor.vector(), []
+        eigenvalues, blocks, states, damping = actor.vector(), [], estimate.states, estimate.damping
         log_prob, factors = _kronecker_factors(actor, states.sample_steps(states.chunk_size, now.rng))
         for name, (layer, *pair) in factors.items():
             if layer.weight not in remaining:  # tied to an earlier layer's
@@ -117,14 +115,14 @@ class FisherNorm(EuclideanNorm):
             (output_values, outputs), (input_values, inputs) = (
                 _eigen(average(f"{name}/{side}", factor)) for side, factor in zip(("outputs", "inputs"), pair, strict=True)
             )
-            eigenvalues[index] = th.outer(output_values + OUTPUT_DAMPING * output_values.mean(), input_values)
+            eigenvalues[index] = th.outer(output_values + damping.outputs * output_values.mean(), input_values)
             blocks.append(_KroneckerBlock(index, outputs, inputs))
         if (log_std := getattr(actor.policy, "log_std", None)) in remaining:
             eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER
         if remaining:
             index = actor.flatten(list(remaining.values()))
             eigenvalues[index] = average("diagonal", _diagonal(log_prob, list(remaining)))
-        return _KroneckerCoordinates(blocks, (eigenvalues + DAMPING).rsqrt())
+        return _KroneckerCoordinates(blocks, (eigenvalues + damping.overall).rsqrt())
 
 
 NORMS = {"euclidean": EuclideanNorm, "fisher": FisherNorm}

@@ -65,11 +65,14 @@ class CubicRule(Part):
     pace: Pace = field(default_factory=Pace)
 
     def bounds(self, gradient: th.Tensor, coordinates: Coordinates, signal: Signal, spent: float, now: Settings) -> Bounds:
-        """``spent`` is the divergence that the update has already caused. A paced limit still leaves as much again."""
-        if now.target_kl is None or not now.adaptive_kl:
-            return Bounds(now.alpha, now.target_kl or math.inf)
-        caution = self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
-        return Bounds(now.alpha * caution, max(now.target_kl * self.pace.adapt(gradient, coordinates), 2 * spent))
+        """``spent`` is the divergence that the update has already caused. A lowered limit still leaves as much again."""
+        if now.target_kl is None:
+            return Bounds(now.alpha, math.inf)
+        floor, limit = now.alpha, now.target_kl * signal.readiness
+        if now.adaptive_kl:
+            floor *= self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
+            limit *= self.pace.adapt(gradient, coordinates)
+        return Bounds(floor, max(limit, 2 * spent))
 
     def propose(self, model: CubicModel, coordinates: Coordinates, bounds: Bounds, meter: KLMeter, now: Settings) -> Proposal:
         proposal = self._solve(model, lambda solve: self._search(solve, coordinates, bounds, meter), now)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch as th
 
-from sb3_crpn.estimators.score import Estimate
+from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.parts import Part, Settings, averaged, recalled
 from sb3_crpn.solvers.model import CubicModel, Operator
 from sb3_crpn.steps.norms import Coordinates

@@ -14,7 +14,7 @@ from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import plain_class
 from sb3_crpn.policies.moments import parts_of
-from sb3_crpn.policies.scaling import INITIAL_NOISE, is_untrained, scaling_of
+from sb3_crpn.policies.scaling import is_untrained, scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.steps.divergence import KLMeter
@@ -99,8 +99,7 @@ def zoom_in(policy: ActorCriticPolicy, rollout: Rollout) -> bool:
     if not (isinstance(space, spaces.Box) and scaling.has_gaussian_head and len(rollout.rewards) >= ZOOM_STEPS):
         return False
     low, high = (th.as_tensor(bound.ravel().astype(np.float32)).to(radius) for bound in (space.low, space.high))
-    # A noise that the user chose is left alone
-    wide = (high - low > 2 * WIDE_RADIUS) & (radius > 1) & th.isclose(policy.log_std.exp(), INITIAL_NOISE * radius, rtol=1e-3)
+    wide = (high - low > 2 * WIDE_RADIUS) & (radius > 1)
     if not (wide.any() and np.ptp(rollout.rewards) and is_untrained(policy, "action_net")):
         return False
     origin = th.zeros_like(radius).clamp(low, high)

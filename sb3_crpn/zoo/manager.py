@@ -7,10 +7,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import optuna
 from optuna.samplers import BaseSampler
+from optuna.storages import JournalStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial
 from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_crpn.algorithms import settings
+from sb3_crpn.algorithms.checkpoints import read_data
+from sb3_crpn.algorithms.defaults import episode_return_settings
 from sb3_crpn.tuning import CubicSampler
 from sb3_crpn.zoo import ALGORITHMS
 
@@ -42,17 +49,48 @@ class Manager(ExperimentManager):
         use_ray = arguments.get("vec_env_type") == "ray"
         if use_ray:
             del arguments["vec_env_type"]
-        if arguments["algo"] in ALGORITHMS:
-            config = arguments.get("config") or ""
-            if not config:
-                arguments["config"] = str(_packaged(f"{arguments['algo']}.yml"))
-            elif not Path(config).exists() and _packaged(config).is_file():
-                arguments["config"] = str(_packaged(config))
+        config = arguments.get("config") or ""
+        if arguments["algo"] in ALGORITHMS and not Path(config).is_file():
+            packaged = _packaged(config or f"{arguments['algo']}.yml")
+            arguments["config"] = str(packaged) if packaged.is_file() else config
         super().__init__(**arguments)
+        self._critic = "value" if self.algo in ("crpn", "acrpn") and self._calls_for_value_critic() else None
+        if self._critic and not config:
+            self.config = str(_packaged("value_critic.yml"))
         if use_ray:
             from sb3_crpn.distributed import RayVecEnv
 
             self.vec_env_class = RayVecEnv  # type: ignore[assignment]
+
+    def _calls_for_value_critic(self) -> bool:
+        """Whether the flags, the model to resume or the stored study do. They then keep the entries that they were made for."""
+        given = settings.parse(self.custom_hyperparams or {})
+        if given.get("critic", "auto") != "auto":
+            return given["critic"] == "value"
+        if episode_return_settings(given) or (
+            self.continue_training and read_data(self.trained_agent).get("critic", "value") == "value"
+        ):
+            return True
+        return any("one_minus_gae_lambda" in trial.params for trial in self._stored_trials())
+
+    def _stored_trials(self) -> list[FrozenTrial]:
+        storage: Any = self.storage
+        if not (storage and self.study_name) or (storage.endswith(".log") and not Path(storage).exists()):
+            return []
+        storage = JournalStorage(JournalFileBackend(storage)) if storage.endswith(".log") else storage
+        known = self.study_name in optuna.get_all_study_names(storage)
+        return optuna.load_study(study_name=self.study_name, storage=storage).get_trials(deepcopy=False) if known else []
+
+    def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
+        """The Zoo's one call that has both the settings and an environment."""
+        if self.optimize_hyperparameters and self.algo in ("crpn", "acrpn"):
+            self._critic = self._critic or vars(ALGORITHMS[self.algo](env=env, device="cpu", **hyperparams))["critic"]
+        return super()._preprocess_action_noise(hyperparams, saved, env)
+
+    def objective(self, trial: optuna.Trial) -> float:
+        if self._critic:
+            trial.set_user_attr("critic", self._critic)
+        return super().objective(trial)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Check names and read numbers before anything is built. The run's config.yml keeps the text as it was typed."""

@@ -18,19 +18,27 @@ def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _suggest_shared(trial: Trial, n_envs: int) -> None:
-    shift = n_envs.bit_length() - 1  # batches of about 256 to 8,192 steps in all
-    trial.suggest_int("n_steps_pow", max(8 - shift, 3), max(13 - shift, 5))
+def _suggest_shared(trial: Trial, n_envs: int, smallest: int = 8, largest: int = 13) -> None:
+    shift = n_envs.bit_length() - 1  # batches of about 2^smallest to 2^largest steps in all
+    trial.suggest_int("n_steps_pow", max(smallest - shift, 3), max(largest - shift, 5))
     trial.suggest_float("one_minus_gamma", 1e-3, 0.05, log=True)
 
 
 def sample_crpn(trial: Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-    _suggest_shared(trial, n_envs)
-    trial.suggest_float("one_minus_gae_lambda", 0.01, 0.3, log=True)
-    trial.suggest_float("alpha", 1, 100, log=True)
-    trial.suggest_float("target_kl", 0.005, 0.2, log=True)
-    trial.suggest_float("momentum", 0, 0.8)
-    trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True)
+    """The manager notes on each trial which critic the task gets."""
+    if trial.user_attrs.get("critic") == "action_value":
+        _suggest_shared(trial, n_envs, smallest=8, largest=11)
+        trial.suggest_float("alpha", 1, 30, log=True)
+        trial.suggest_float("target_kl", 0.1, 3, log=True)
+        trial.suggest_float("learning_rate", 5e-4, 1e-2, log=True)
+        trial.suggest_int("n_critic_updates_pow", 4, 6)
+    else:
+        _suggest_shared(trial, n_envs)
+        trial.suggest_float("one_minus_gae_lambda", 0.01, 0.3, log=True)
+        trial.suggest_float("alpha", 1, 100, log=True)
+        trial.suggest_float("target_kl", 0.005, 0.2, log=True)
+        trial.suggest_float("momentum", 0, 0.8)
+        trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True)
     return convert(trial.params)
 
 

@@ -18,8 +18,11 @@ from tests.helpers import ROOT, Toy, logged, same, state_of
 def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
     model = algorithm("MlpPolicy", Toy(), n_steps=32, learning_rate=lambda progress: progress / 100, seed=0).learn(96)
     model.save(tmp_path / "model")
-    runs = []
-    for each in (model, algorithm.load(tmp_path / "model")):
+    runs, loaded = [], algorithm.load(tmp_path / "model")
+    if model.replay_buffer is not None:
+        model.save_replay_buffer(tmp_path / "replay")
+        loaded.load_replay_buffer(tmp_path / "replay")
+    for each in (model, loaded):
         each.set_env(Toy())
         each.set_random_seed(1)
         runs.append((logged(each, 96, reset_num_timesteps=False)[0]["train/learning_rate"], state_of(each)))
@@ -27,9 +30,12 @@ def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
     assert same(runs[0][1], runs[1][1])
 
 
-@pytest.mark.parametrize(("n_steps", "at_load", "expected"), [(None, {}, 256), (8, {}, 8), (None, dict(n_steps=512), 512)])
+@pytest.mark.parametrize(("n_steps", "at_load", "expected"), [(None, {}, 256), (8, {}, 8), (None, dict(n_steps=64), 64)])
 def test_loading_with_another_number_of_environments(algorithm, n_steps, at_load, expected):
-    model, file = algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps).learn(1), io.BytesIO()
+    model, file = (
+        algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps, normalize_advantage=True).learn(1),
+        io.BytesIO(),
+    )
     model.save(file)
     loaded = algorithm.load(file, make_vec_env(Toy, 4), device="cpu", **at_load)
     assert loaded.n_steps == expected and same([tensor.cpu() for tensor in state_of(model)], state_of(loaded))

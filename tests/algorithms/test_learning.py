@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
+from sb3_crpn.critics import action_value
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
@@ -32,8 +33,11 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
 
 
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
-def test_every_solver_learns(solver):
-    model = CRPN("MlpPolicy", Toy(length=1), n_steps=128, solver=solver, policy_kwargs=dict(net_arch=[]), seed=0).learn(1920)
+@pytest.mark.parametrize("critic", ["value", "action_value"])
+def test_every_solver_learns(solver, critic, monkeypatch):
+    monkeypatch.setattr(action_value, "WARM_UP_STEPS", 256)
+    settings = dict(n_steps=128, solver=solver, critic=critic, policy_kwargs=dict(net_arch=[]), seed=0)
+    model = CRPN("MlpPolicy", Toy(length=1), **settings).learn(1920 if critic == "value" else 640)
     assert abs(model.predict(np.zeros(4), deterministic=True)[0][0] - 0.5) < 0.2
 
 
@@ -47,7 +51,9 @@ def test_reinforce_steps_by_its_learning_rate_along_the_return_weighted_scores()
 @pytest.mark.parametrize("adaptive", [True, False])
 def test_steps_shrink_on_pure_noise_only_with_adaptive_kl(adaptive):
     env = Toy(reward=lambda env, action: env.np_random.normal())
-    model = ACRPN("MlpPolicy", env, n_steps=32, n_critic_updates=1, alpha=0.1, adaptive_kl=adaptive, hessian=None, seed=0)
+    model = ACRPN(
+        "MlpPolicy", env, n_steps=32, critic="value", n_critic_updates=1, alpha=0.1, adaptive_kl=adaptive, hessian=None, seed=0
+    )
     divergence = np.mean([log["train/approx_kl"] for log in logged(model, 32 * 150)[-30:]])
     assert (divergence < model.target_kl / 2) == adaptive
 

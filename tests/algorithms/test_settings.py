@@ -53,7 +53,7 @@ def test_a_bad_setting_is_named_at_construction_and_at_load(algorithm, kwargs, m
 
 
 def test_defaults_follow_the_number_of_action_dimensions():
-    models = [CRPN("MlpPolicy", Toy(action_space=spaces.Box(-1, 1, (size,)))) for size in (1, 4, 100)]
+    models = [CRPN("MlpPolicy", Toy(action_space=spaces.Box(-1, 1, (size,))), critic="value") for size in (1, 4, 100)]
     assert [(model.target_kl, model.gae_lambda) for model in models] == [(0.01, 0.96), (0.06, 0.92), (0.06, 0.8)]
 
 

@@ -123,7 +123,7 @@ def test_default_shrinkage_keeps_the_saddles_curvature(seed):
 @pytest.mark.parametrize("n_envs", [1, 4])
 def test_default_shrinkage_vanishes_on_pure_noise(n_envs):
     env = make_vec_env(lambda: Toy(length=20, reward=lambda env, action: env.np_random.normal()), n_envs)
-    logs = logged(CRPN("MlpPolicy", env, n_steps=256 // n_envs, seed=0), 256 * 30)
+    logs = logged(CRPN("MlpPolicy", env, n_steps=256 // n_envs, critic="value", seed=0), 256 * 30)
     assert np.mean([log["train/hessian_trust"] for log in logs[10:]]) < 0.1
 
 

@@ -5,17 +5,25 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import CRPN
+from sb3_crpn.estimators import score
+from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.rollouts import batch as batch_module
 from sb3_crpn.steps import norms
-from sb3_crpn.steps.norms import DAMPING, OUTPUT_DAMPING, FisherNorm
+from sb3_crpn.steps.norms import FisherNorm
 from tests.helpers import Toy, collect, dense, logged, steps_of
+
+DAMPING, OUTPUT_DAMPING = score.DAMPING
 
 
 def fisher_norm(policy, env, n_steps, **kwargs):
-    model = CRPN(policy, env, n_steps=n_steps, seed=0, device="cpu", **kwargs)
+    model = CRPN(policy, env, n_steps=n_steps, critic="value", seed=0, device="cpu", **kwargs)
     batch = collect(model).steps
     actor = model._find_actor(batch)
-    return actor, batch, FisherNorm().coordinates(actor, batch, model._settings())
+    return (
+        actor,
+        batch,
+        FisherNorm().coordinates(actor, Estimate(actor.vector(), batch, [], 1.0, score.DAMPING), model._settings()),
+    )
 
 
 def matrix_of(coordinates, actor):
@@ -84,9 +92,17 @@ def test_momentum_averages_the_gradient_and_the_fisher_factors():
 
 def test_alpha_is_a_floor_that_rises_to_keep_the_true_divergence_under_target():
     model = CRPN(
-        "MlpPolicy", Toy(), n_steps=128, alpha=0.5, target_kl=0.002, normalize_observations=False, seed=0, device="cpu"
+        "MlpPolicy",
+        Toy(),
+        n_steps=128,
+        critic="value",
+        alpha=0.5,
+        target_kl=0.002,
+        normalize_observations=False,
+        seed=0,
+        device="cpu",
     )
-    before = CRPN("MlpPolicy", Toy(), seed=0, device="cpu").policy
+    before = CRPN("MlpPolicy", Toy(), critic="value", seed=0, device="cpu").policy
     (log,) = logged(model, 128)
     obs = steps_of(model).obs
     kl = th.distributions.kl_divergence(*(policy.get_distribution(obs).distribution for policy in (before, model.policy)))

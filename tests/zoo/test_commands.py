@@ -75,6 +75,31 @@ def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
         assert ALGORITHMS[algo].load(f"logs/{algo}/CartPole-v1_2/CartPole-v1.zip").gamma == 1 - trial.params["one_minus_gamma"]
 
 
+def test_each_critic_has_its_search_space_and_a_stored_study_keeps_its_own(zoo):
+    common = "train --algo crpn --env Pendulum-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name"
+    search = "--optimize --n-trials 1 --n-evaluations 1 --no-optim-plots"
+    zoo(f"{common} new {search}")
+    zoo(f"{common} old {search} --hyperparams critic:'value'")
+    zoo(f"{common} old {search}")
+    new, old = (optuna.load_study(study_name=name, storage="sqlite:///s.db").trials[-1].params for name in ("new", "old"))
+    assert "n_critic_updates_pow" in new and "one_minus_gae_lambda" in old.keys() - new.keys()
+
+
+def test_a_run_that_calls_for_the_value_critic_keeps_its_tuned_entry(zoo):
+    zoo("train --algo acrpn --env Humanoid-v4 -n 8 --eval-freq -1 --hyperparams n_envs:1 n_steps:8 gae_lambda:0.7")
+    model = CRPN.load("logs/acrpn/Humanoid-v4_1/Humanoid-v4.zip")
+    assert (model.critic, model.gae_lambda, model.alpha) == ("value", 0.7, 0.3)
+
+
+def test_the_replay_is_saved_and_resumed(zoo):
+    common = "train --algo crpn --env Pendulum-v1 -n 32 --eval-freq -1 --save-replay-buffer --hyperparams n_envs:1 n_steps:32"
+    zoo(common)
+    zoo(f"{common} -i logs/crpn/Pendulum-v1_1/Pendulum-v1.zip")
+    model = CRPN("MlpPolicy", "Pendulum-v1")
+    model.load_replay_buffer("logs/crpn/Pendulum-v1_2/replay_buffer.pkl")
+    assert model.replay_buffer.size() == 66
+
+
 def test_the_zoos_own_algorithms_keep_their_settings(zoo):
     zoo("train --algo ppo --env CartPole-v1 -n 256 --eval-freq -1")
     model = PPO.load("logs/ppo/CartPole-v1_1/CartPole-v1.zip")
@@ -112,7 +137,7 @@ def test_the_papers_settings_are_found_by_name(zoo):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "zoo_hyperparams").glob("*.yml")), ids=lambda path: path.name)
 def test_every_shipped_entry_builds_a_model(path):
-    entries, algorithm = yaml.safe_load(path.read_text()), ALGORITHMS[path.stem.removesuffix("_paper")]
+    entries, algorithm = yaml.safe_load(path.read_text()), ALGORITHMS.get(path.stem.removesuffix("_paper"), CRPN)
     for task, entry in entries.items():
         assert task == "default" or task in gym.registry
         arguments = {key: value for key, value in entry.items() if key not in ("n_timesteps", "n_envs")}

@@ -1,0 +1,91 @@
+"""Which critic a task gets, and the defaults that follow from that and from the size of its actions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_crpn.policies.actor import Actor, has_custom_distribution
+from sb3_crpn.policies.moments import is_image, parts_of
+from sb3_crpn.policies.scaling import UNBOUNDED
+
+#: Arguments that only the episode-return estimators have. None means that one was not given.
+EPISODE_RETURN_ARGUMENTS = (
+    "n_episodes",
+    "n_hessian_episodes",
+    "gae_lambda",
+    "normalize_advantage",
+    "hessian_trace",
+    "discount_from_start",
+)
+MIN_CORRELATION = 0.0
+
+
+class Collection(NamedTuple):
+    """
+    :param batch_steps: From all environments together, as long as each takes ``min_steps``
+    :param noise: A new policy's standard deviation, as a share of half the action range
+    :param correlation: Of that noise, from step to step
+    """
+
+    batch_steps: int = 1024
+    min_steps: int = 16
+    noise: float = 0.5
+    correlation: float = 0.0
+
+
+def collection(critic: str, dimensions: int) -> Collection:
+    """Few actions need bold, lasting noise to get anywhere. With many, that only throws a robot on its back."""
+    if critic == "value":
+        return Collection()
+    return Collection(512, 8, min(max(math.sqrt(0.5 / dimensions), 0.25), 0.5), max(0.9 ** (dimensions**2), MIN_CORRELATION))
+
+
+def arguments(critic: str, dimensions: int) -> dict[str, Any]:
+    """What "auto" and None stand for."""
+    shared = dict(
+        gae_lambda=max(1 - 0.04 * math.sqrt(dimensions), 0.8),
+        normalize_advantage=True,
+        hessian_trace=0.9,
+        discount_from_start=False,
+    )
+    if critic == "value":
+        target_kl = min(0.01 * dimensions**2, 0.06)
+        return shared | dict(target_kl=target_kl, adaptive_kl=True, momentum=0.4, n_critic_updates=10, batch_size=128)
+    return shared | dict(target_kl=1.0, adaptive_kl=False, momentum=0.0, n_critic_updates=32, batch_size=256)
+
+
+def _obstacle(policy: ActorCriticPolicy) -> str | None:
+    """Why the action-value critic cannot serve this policy, if it cannot."""
+    space = policy.action_space
+    if not isinstance(space, spaces.Box) or (space.high.astype(np.float64) / 2 - space.low / 2 >= UNBOUNDED).any():
+        return "the actions are not a bounded Box"
+    if any(map(is_image, parts_of(policy.observation_space).values())):
+        return "the observations hold images"
+    gaussian = type(policy.action_dist) is DiagGaussianDistribution
+    if not gaussian or (has_custom_distribution(policy) and not Actor.of(policy).shows_distribution):
+        return "the policy's distribution is not SB3's diagonal Gaussian"
+    return None
+
+
+def episode_return_settings(given: Mapping[str, Any]) -> list[str]:
+    """The names of those settings that rule the action-value critic out."""
+    names = [name for name in EPISODE_RETURN_ARGUMENTS if given.get(name) is not None]
+    return names + [name for name, value in [("hessian", "paper"), ("use_critic", False)] if given.get(name) == value]
+
+
+def choose_critic(wanted: str, policy: ActorCriticPolicy, given: dict[str, Any]) -> tuple[str, str | None]:
+    """The critic's name and, where "auto" could not take the action-value critic, why. ``given`` are the user's settings."""
+    if wanted == "value":
+        return wanted, None
+    conflicts = episode_return_settings(given)
+    named = " and ".join(f"{name}={given[name]!r}" for name in conflicts)
+    reason = f"only the episode-return estimators take {named}" if conflicts else _obstacle(policy)
+    if reason and wanted == "action_value":
+        remedy = "Leave that out, or pass" if conflicts else "Pass"
+        raise ValueError(f'critic="action_value" cannot be used, since {reason}. {remedy} critic="value".')
+    return "value" if reason else "action_value", reason

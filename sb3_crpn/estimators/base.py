@@ -1,0 +1,38 @@
+"""What an estimator returns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.solvers.model import Operator
+
+
+class Damping(NamedTuple):
+    """
+    How far a norm must hold back the directions that barely move the actions: the noisier the gradient, the more.
+
+    :param overall: Added to every eigenvalue of the Fisher matrix
+    :param outputs: Added to those of each layer's output factor, in units of their mean
+    """
+
+    overall: float
+    outputs: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """
+    The cost's sampled derivatives. They are valid while the parameters stand still.
+
+    :param states: Where they were taken, with actions that the policy drew there
+    :param hessians: Terms that add up to the Hessian: none, one, or one for each of two independent halves of the sample
+    :param share: The first half's share of the sample
+    """
+
+    gradient: th.Tensor
+    states: Batch
+    hessians: list[Operator]
+    share: float
+    damping: Damping

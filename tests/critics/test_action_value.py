@@ -1,0 +1,139 @@
+import io
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+from sb3_crpn import CRPN
+from sb3_crpn.critics.action_value import lambda_returns
+from sb3_crpn.critics.replay import CUT_OFF, STEP, TERMINAL
+from sb3_crpn.critics.soap import Soap
+from tests.helpers import Copy, Hook, Toy, logged, score
+
+
+class Counter(Toy):
+    """Observes 100 times its age, and pays 1,000 times that age."""
+
+    def __init__(self, truncate=True):
+        super().__init__(spaces.Box(0, 1e4, (1,)), length=5, reward=lambda env, _: 1e3 * env.age, truncate=truncate)
+        self.observation_space.sample = lambda: np.float32([100 * self.age])
+
+
+def test_returns_are_the_weighted_mean_of_the_n_step_returns():
+    rewards, values = np.random.normal(size=(2, 1, 9))
+    kinds = np.array([[STEP, STEP, CUT_OFF, STEP, STEP, TERMINAL, STEP, STEP, STEP]])
+    returns = lambda_returns(rewards, values, kinds, gamma=0.9, trace=0.7)[0]
+    values[0, 6] = 0.0  # as seen from the terminal step before it
+    for t, end in {0: 2, 1: 2, 3: 6, 4: 6, 5: 6, 6: 8, 7: 8}.items():
+        n_step = [sum(0.9**k * rewards[0, t + k] for k in range(n)) + 0.9**n * values[0, t + n] for n in range(1, end - t + 1)]
+        shares = np.append(0.3 * 0.7 ** np.arange(end - t - 1), 0.7 ** (end - t - 1))
+        assert returns[t] == pytest.approx(shares @ n_step)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+@pytest.mark.parametrize("truncate", [False, True])
+def test_the_replay_holds_the_environments_own_steps_and_what_followed_each_cut_off(wrap, truncate):
+    model = CRPN("MlpPolicy", wrap(make_vec_env(lambda: Counter(truncate), 2)), n_steps=7, seed=0).learn(14)
+    rows = model.replay_buffer.contents()
+    ages = [0, 1, 2, 3, 4, *[5] * truncate, 0, 1, 2] * 2
+    kinds = [STEP] * 4 + ([STEP, CUT_OFF] if truncate else [TERMINAL]) + [STEP, STEP, CUT_OFF]
+    assert rows["kinds"].tolist() == kinds * 2
+    np.testing.assert_allclose(rows["obs"][:, 0], 100 * np.array(ages), atol=1e-3)
+    np.testing.assert_allclose(rows["rewards"], 1e3 * (np.array(ages) + 1) * (rows["kinds"] != CUT_OFF), rtol=1e-5)
+
+
+def test_frames_that_are_stacked_after_vec_normalize_train():
+    model = CRPN("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env(Counter, 2)), 3), n_steps=7).learn(28)
+    assert model._n_updates == 2 and model.replay_buffer.contents()["obs"].shape[1] == 3
+
+
+@pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
+def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
+    env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.1), truncate=truncate)
+    model = CRPN("MlpPolicy", env, n_steps=128, gamma=0.5, hessian=None, seed=0).learn(128 * 14)
+    assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
+
+
+def test_the_replay_stays_within_its_limit_and_keeps_the_latest_steps():
+    model = CRPN("MlpPolicy", Toy(reward=lambda env, _: env.total), n_steps=200, max_replay_bytes=3000, hessian=None).learn(
+        400
+    )
+    assert 2900 < sum(array.nbytes for array in model.replay_buffer.rows) <= 3000
+    assert model.replay_buffer.contents()["rewards"][-3:].tolist() == [398, 399, 400]
+    with pytest.raises(ValueError, match="max_replay_bytes"):
+        CRPN("MlpPolicy", Toy(), max_replay_bytes=100)
+
+
+def test_the_replay_is_saved_apart_and_checked_when_loaded(tmp_path):
+    model, file = CRPN("MlpPolicy", Toy(), n_steps=16).learn(32), io.BytesIO()
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    loaded = CRPN.load(tmp_path / "model")
+    assert loaded.replay_buffer.size() == 0
+    loaded.load_replay_buffer(tmp_path / "replay")
+    np.testing.assert_equal(loaded.replay_buffer.contents(), model.replay_buffer.contents())
+    with pytest.raises(ValueError, match="shapes"):
+        CRPN("MlpPolicy", "Pendulum-v1").load_replay_buffer(tmp_path / "replay")
+    with pytest.warns(UserWarning, match="Nothing was saved"):
+        CRPN("MlpPolicy", "CartPole-v1").save_replay_buffer(file)
+
+
+def test_training_resumes_gently_without_the_replay(tmp_path):
+    CRPN("MlpPolicy", Copy(), n_steps=256, seed=0).learn(3072).save(tmp_path / "model")
+    model = CRPN.load(tmp_path / "model", Copy())
+    assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > -0.02
+
+
+def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
+    def flip(callback):
+        buffer = callback.model.rollout_buffer
+        buffer.rewards[:] = -((buffer.actions.clip(-1, 1)[..., 0] + buffer.observations[..., 0]) ** 2)
+
+    model = CRPN("MlpPolicy", Copy(), n_critic_updates=8, seed=0).learn(8192)
+    model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
+    assert score(model, lambda: Copy(gain=-1.0)) > -0.05
+
+
+def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred():
+    def steps_taken(n_envs):
+        model = CRPN("MlpPolicy", make_vec_env(Copy, n_envs), n_steps=8, n_critic_updates=2, hessian=None).learn(1)
+        return model.get_parameters()["_parts"]["critic"]["optimizer"]["count"]
+
+    assert steps_taken(1000) == steps_taken(256) == 16
+
+
+def test_the_defaults_swing_the_pendulum_up():
+    model = CRPN("MlpPolicy", "Pendulum-v1", seed=0).learn(12_000)
+    assert score(model, lambda: gym.make("Pendulum-v1"), 12) > -300
+
+
+@pytest.mark.parametrize(("settings", "correlation"), [({}, 0.9), (dict(critic="value"), 0.0)])
+def test_training_noise_is_correlated_in_time_and_predicts_is_not(settings, correlation):
+    model = CRPN("LinearPolicy", Toy(action_space=spaces.Box(-1, 1, (1,)), length=10**6), n_steps=4000, seed=0, **settings)
+    predicted = np.array([model.predict(np.zeros(4))[0][0] for _ in range(500)])
+    played = []
+    model.learn(4000, Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 4000))
+    assert np.corrcoef(played[1:], played[:-1])[0, 1] == pytest.approx(correlation, abs=0.05)
+    assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
+
+
+def test_the_optimizer_solves_an_ill_conditioned_regression_that_adam_cannot():
+    inputs = th.randn(256, 8) @ (th.linalg.qr(th.randn(8, 8))[0] * th.logspace(0, -2, 8)).T
+    targets, losses = inputs @ th.randn(8, 2), []
+    for kind in ("soap", "adam"):
+        layer = th.nn.Linear(8, 2, bias=False)
+        optimizer = Soap(layer) if kind == "soap" else th.optim.Adam(layer.parameters())
+        for step in range(200):
+            rate, loss = 0.05 * (1 - step / 200), (layer(inputs) - targets).square().mean()
+            (layer.weight.grad,) = gradients = th.autograd.grad(loss, layer.weight)
+            if kind == "soap":
+                optimizer.step(gradients, rate)
+            else:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.step()
+        losses.append(loss.item())
+    assert losses[0] < losses[1] / 10
