@@ -25,5 +25,5 @@ bench: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(INSTALL) --editable ".[dev,zoo,tune,ray]"
+	$(INSTALL) --editable ".[dev,zoo,tune,ray,onnx]"
 	touch $@

@@ -20,6 +20,7 @@ from sb3_crpn.rollouts.acting import Noise
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.collector import Collector
 from sb3_crpn.rollouts.guards import check_step
+from sb3_crpn.rollouts.masks import offers_masks
 from sb3_crpn.rollouts.recorders import EpisodeRecorder
 from sb3_crpn.rollouts.rollout import Quota, Rollout
 from sb3_crpn.solvers import CubicModel
@@ -100,7 +101,8 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device)
     recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
     policy.set_training_mode(False)
-    for count, step in enumerate(Collector(venv.num_envs, Noise(now.rng)).play(venv, policy, venv.reset(), True), start=1):
+    obs, masked = venv.reset(), model._use_masking and offers_masks(venv, policy)
+    for count, step in enumerate(Collector(venv.num_envs, Noise(now.rng)).play(venv, policy, obs, True, masked), start=1):
         check_step(step, count * venv.num_envs)
         recorder.add(step)
         if recorder.full:

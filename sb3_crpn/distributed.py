@@ -2,9 +2,11 @@
 
 import os
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -12,6 +14,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from sb3_crpn.policies.distributions import MaskError
+from sb3_crpn.rollouts.workers import Order, Player
 
 try:
     import ray
@@ -21,42 +26,79 @@ except ImportError as error:
 __all__ = ["RayVecEnv"]
 
 CLOSE_TIMEOUT = 10.0
+RETRIES = 2
+_ray_lock = threading.RLock()  # the Zoo's --n-jobs makes and closes environments in several threads
 # The open environments that run on a local Ray which this module started: the last one to close stops it
 _on_local_ray: "weakref.WeakSet[RayVecEnv]" = weakref.WeakSet()
+
+
+class _LostEnvironmentsError(RuntimeError):
+    """Ray has restarted a worker, whose new environments have not been reset."""
+
+
+def _pickled(reply: Any) -> bytes:
+    try:
+        return pickle.dumps(reply, protocol=5)  # twice as fast on a step's many small numbers
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(reply)
 
 
 class _Worker:
     """Messages are plain pickles, because Ray's own format would hand both sides read-only arrays."""
 
-    venv: DummyVecEnv
-
-    def __init__(self, folder: str):
+    def __init__(self, folder: str, env_fns: bytes, first: int):
         with suppress(OSError):  # relative paths, such as Monitor's, mean the driver's folder wherever that exists
             os.chdir(folder)
+        self._env_fns, self._first = env_fns, first
+        reborn = ray.get_runtime_context().was_current_actor_reconstructed
+        #: Why the environments must be reset before they are played, if they must
+        self._setback = f"The worker of environment {first} died, and was replaced." if reborn else None
+
+    @cached_property
+    def player(self) -> Player:
+        """Made in a call, so that an environment's error reaches the driver as itself."""
+        return Player(DummyVecEnv(cloudpickle.loads(self._env_fns)), self._first)
 
     def call(self, message: bytes) -> bytes:
         method, args, kwargs = cloudpickle.loads(message)
-        reply = (getattr(self, method, None) or getattr(self.venv, method))(*args, **kwargs)
-        try:
-            return pickle.dumps(reply, protocol=5)  # twice as fast on a step's many small numbers
-        except (pickle.PicklingError, AttributeError):
-            return cloudpickle.dumps(reply)
+        return _pickled((getattr(self, method, None) or getattr(self.player.venv, method))(*args, **kwargs))
 
-    def start(self, env_fns: list[Callable[[], gym.Env]]) -> tuple[gym.Space, gym.Space, dict[str, Any]]:
-        self.venv = DummyVecEnv(env_fns)
-        return self.venv.observation_space, self.venv.action_space, self.venv.metadata
+    def describe(self) -> tuple[gym.Space, gym.Space, dict[str, Any]]:
+        venv = self.player.venv
+        return venv.observation_space, venv.action_space, venv.metadata
 
     def reset(self, seeds: list[int | None], options: list[dict[str, Any]]) -> tuple[Any, ...]:
-        self.venv._seeds, self.venv._options = seeds, options  # type: ignore[assignment]
-        return self.venv.reset(), self.venv.reset_infos
+        venv = self.player.venv
+        venv._seeds, venv._options = seeds, options  # type: ignore[assignment]
+        self.player.saw(obs := venv.reset(), dones=True)
+        self._setback = None
+        return obs, venv.reset_infos
 
     def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        return *self.venv.step(actions), self.venv.reset_infos
+        if self._setback:
+            raise _LostEnvironmentsError(self._setback)
+        obs, rewards, dones, infos = self.player.venv.step(actions)
+        self.player.saw(obs, dones)
+        return obs, rewards, dones, infos, self.player.venv.reset_infos
+
+    def play(self, order: Order) -> bytes:
+        """Ray calls it again, here or in a new process, if it fails."""
+        setback, count = self._setback, self.player.venv.num_envs
+        try:
+            if setback:
+                self.reset([order.seed + self._first + env for env in range(count)], [{}] * count)
+            return _pickled((self.player.play(order), setback))
+        except MaskError as error:  # not a mishap that another try should hide
+            return _pickled((error, None))
+        except Exception as error:
+            self._setback = f"The worker of environment {self._first} failed with {error!r}."
+            raise
 
 
 class RayVecEnv(VecEnv):
     """
-    Runs environments in Ray actors, many to an actor, with one message for each actor and step.
+    Runs environments in Ray actors, many to an actor, with one message for each actor and step,
+    or for each actor and update if the algorithm has ``act_in_workers=True``.
     It uses the cluster that ``ray.init`` has joined or ``RAY_ADDRESS`` names, or else starts a local Ray.
 
     :param env_fns: Functions that create the environments
@@ -66,22 +108,24 @@ class RayVecEnv(VecEnv):
     def __init__(self, env_fns: list[Callable[[], gym.Env]], n_workers: int | None = None):
         if not env_fns or not (n_workers is None or (isinstance(n_workers, int | np.integer) and n_workers >= 1)):
             raise ValueError(f"RayVecEnv needs at least one environment and a whole n_workers >= 1, not {n_workers!r}")
-        if _on_local_ray or not ray.is_initialized():
-            _on_local_ray.add(self)
-        if not ray.is_initialized():
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            # Replies over Ray's default of 100 KB would take a slower detour through its object store
-            os.environ.setdefault("RAY_max_direct_call_object_size", str(2**21))
-            ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+        with _ray_lock:
+            if _on_local_ray or not ray.is_initialized():
+                _on_local_ray.add(self)
+            if not ray.is_initialized():
+                os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+                # Replies over Ray's default of 100 KB would take a slower detour through its object store
+                os.environ.setdefault("RAY_max_direct_call_object_size", str(2**21))
+                ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
         n_workers = min(n_workers or max(int(ray.cluster_resources().get("CPU", 1)), 1), len(env_fns))
         self._slices = [slice(part[0], part[-1] + 1) for part in np.array_split(range(len(env_fns)), n_workers)]
         # A token share of a CPU keeps workers off CPU-less head nodes, yet an evaluation environment never waits for one
-        worker_class = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD")(_Worker)
-        self._workers: list[Any] = [worker_class.remote(os.getcwd()) for _ in self._slices]
+        worker_class = ray.remote(num_cpus=0.01, scheduling_strategy="SPREAD", max_restarts=-1)(_Worker)
+        self._workers: list[Any] = []
         self._pending: list[tuple[int, Any]] = []
         try:
-            starts = [self._send(worker, "start", env_fns[part]) for worker, part in enumerate(self._slices)]
-            observation_space, action_space, metadata = self._receive(starts)[0]
+            for part in self._slices:
+                self._workers.append(worker_class.remote(os.getcwd(), cloudpickle.dumps(env_fns[part]), part.start))
+            observation_space, action_space, metadata = self._receive([self._send(i, "describe") for i in range(n_workers)])[0]
             self.num_envs = len(env_fns)
             super().__init__(len(env_fns), observation_space, action_space)
         except BaseException:
@@ -92,12 +136,22 @@ class RayVecEnv(VecEnv):
     def _send(self, worker: int, method: str, /, *args: Any, **kwargs: Any) -> tuple[int, Any]:
         if not self._workers:
             raise RuntimeError("This RayVecEnv is closed. Create a new one.")
-        return worker, self._workers[worker].call.remote(cloudpickle.dumps((method, args, kwargs)))
+        call = self._workers[worker].call
+        # What does not depend on where the environments stood can wait for a worker that is being replaced
+        call = call if method in ("step", "close") else call.options(max_task_retries=RETRIES)
+        return worker, call.remote(cloudpickle.dumps((method, args, kwargs)))
+
+    def _play(self, order: Order) -> list[Any]:
+        """Each worker's segments, and the setback that it recovered from, if any."""
+        if not self._workers:
+            raise RuntimeError("This RayVecEnv is closed. Create a new one.")
+        shared, options = ray.put(order), dict(max_task_retries=RETRIES, retry_exceptions=True)
+        return self._receive([(i, worker.play.options(**options).remote(shared)) for i, worker in enumerate(self._workers)])
 
     def _receive(self, calls: list[tuple[int, Any]]) -> list[Any]:
         try:
             return [cloudpickle.loads(reply) for reply in ray.get([reference for _, reference in calls])]
-        except ray.exceptions.RayActorError as error:
+        except (ray.exceptions.RayActorError, _LostEnvironmentsError) as error:
             raise RuntimeError(
                 "A RayVecEnv worker died, and its environments with it. The model is intact: save it, or close this "
                 "environment, pass a new one to model.set_env() and call learn(reset_num_timesteps=False)."
@@ -153,10 +207,11 @@ class RayVecEnv(VecEnv):
             for worker in self._workers:
                 ray.kill(worker)
         self._workers, self._pending = [], []
-        if self in _on_local_ray:
-            _on_local_ray.remove(self)
-            if not _on_local_ray:
-                ray.shutdown()
+        with _ray_lock:
+            if self in _on_local_ray:
+                _on_local_ray.remove(self)
+                if not _on_local_ray:
+                    ray.shutdown()
 
 
 def _join(parts: Sequence[Any]) -> Any:

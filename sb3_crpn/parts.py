@@ -32,6 +32,8 @@ class Settings:
     target_kl: float | None = None
     adaptive_kl: bool = False
     solver: str | CubicSolver = "auto"
+    #: Whether each Hessian-vector product is a pass through a network for images
+    dear_products: bool = False
     max_products: int = 1
     epsilon: float | None = None
 

@@ -54,6 +54,26 @@ class Toy(gym.Env):
         )
 
 
+class Masked(Toy):
+    """Forbids one value of each choice, afresh at each step."""
+
+    def __init__(self, action_space):
+        super().__init__(action_space=action_space)
+        bits = isinstance(action_space, spaces.MultiBinary)
+        self.sizes = (
+            [2] * action_space.n
+            if bits
+            else np.ravel(getattr(action_space, "nvec", None) if action_space.shape else action_space.n)
+        )
+
+    def action_masks(self):
+        return np.concatenate([np.arange(size) != (self.total + i) % size for i, size in enumerate(self.sizes)])
+
+    def step(self, action):
+        assert self.action_masks()[np.cumsum([0, *self.sizes[:-1]]) + np.ravel(action).astype(int)].all(), "illegal"
+        return super().step(action)
+
+
 class Copy(gym.Env):
     """One-step episodes in which the action should be ``gain`` times the first observation. Doing nothing scores -1/3."""
 

@@ -1,6 +1,7 @@
 """What the three algorithms share: the loop, the rollout, and updates that happen whole or not at all."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -17,13 +18,16 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_crpn import policies
 from sb3_crpn.algorithms import format_1, settings
+from sb3_crpn.algorithms.advice import Adviser
 from sb3_crpn.algorithms.checkpoints import FORMAT_VERSION, Checkpointed
 from sb3_crpn.algorithms.defaults import Collection
-from sb3_crpn.algorithms.statistics import Statistics, record
+from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
 from sb3_crpn.critics.base import MonteCarloCritic
 from sb3_crpn.critics.replay import Replay
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.policies.distributions import predict_masked
+from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
 from sb3_crpn.policies.standalone import save_standalone
 from sb3_crpn.rollouts import guards
@@ -31,9 +35,11 @@ from sb3_crpn.rollouts.acting import Noise
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.callback_locals import CallbackLocals
 from sb3_crpn.rollouts.collector import Collector
+from sb3_crpn.rollouts.masks import offers_masks
 from sb3_crpn.rollouts.originals import Originals, originals_for
-from sb3_crpn.rollouts.recorders import make_recorder
-from sb3_crpn.rollouts.rollout import Buffer, Quota, Rollout, buffer_class
+from sb3_crpn.rollouts.recorders import check_size, make_recorder
+from sb3_crpn.rollouts.rollout import Buffer, Quota, Rollout, Step, buffer_class
+from sb3_crpn.rollouts.workers import play_in_workers, ray_env_in
 from sb3_crpn.solvers.model import NumericalError
 from sb3_crpn.steps import units
 
@@ -67,6 +73,8 @@ class PolicyGradient(Checkpointed):
         *,
         n_episodes: int | Schedule | None,
         max_episode_steps: int,
+        max_rollout_bytes: int,
+        act_in_workers: bool,
         discount_from_start: bool | None,
         normalize_advantage: bool | str | None,
         normalize_observations: bool,
@@ -86,15 +94,21 @@ class PolicyGradient(Checkpointed):
         )
         self.n_episodes = n_episodes
         self.max_episode_steps = max_episode_steps
+        self.max_rollout_bytes = max_rollout_bytes
+        self.act_in_workers = act_in_workers
         self.discount_from_start = discount_from_start
         self.normalize_advantage = normalize_advantage
         self.normalize_observations = normalize_observations
         self.scale_actions = scale_actions
         self._default_n_steps: int | None = None
         self._converged = False
+        self._use_masking = True
         self._format_version = FORMAT_VERSION
         if _init_setup_model:
             self._setup_model()
+            check_size(self.rollout_buffer, self._quota(None), (self._now("n_steps") or 0) * self.n_envs)
+            if self.act_in_workers and self.env is not None:
+                ray_env_in(self.env)
 
     def _setup_model(self) -> None:
         if self._format_version == 1:
@@ -111,11 +125,14 @@ class PolicyGradient(Checkpointed):
         if self.scale_actions:
             scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._collection().noise)
         arguments = self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
-        self.rollout_buffer = buffer_class(self.observation_space)(self._now("n_steps") or 1, *arguments)
+        self.rollout_buffer = buffer_class(self.observation_space)(1, *arguments)  # each rollout sizes it
+        self.rollout_buffer.buffer_size = self._now("n_steps") or 1
         self._collector = Collector(self.n_envs, Noise(self._rng))
         self._setup_parts()
         self._actor: Actor | None = None
         self._failed_updates = 0
+        self._masked = False
+        self._adviser = Adviser()
 
     def _setup_policy(self) -> None:
         self._setup_lr_schedule()
@@ -165,7 +182,9 @@ class PolicyGradient(Checkpointed):
     def _settings(self) -> Settings:
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if hasattr(self, field.name)]
-        return Settings(rng=self._rng, **{name: self._now(name) for name in names})
+        return Settings(
+            rng=self._rng, dear_products=has_images(self.observation_space), **{name: self._now(name) for name in names}
+        )
 
     def learn(
         self: SelfPolicyGradient,
@@ -175,14 +194,20 @@ class PolicyGradient(Checkpointed):
         tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        use_masking: bool = True,
     ) -> SelfPolicyGradient:
-        """As in SB3, except that logs are written after each update, and always after the last."""
+        """
+        As in SB3, except that logs are written after each update, and always after the last.
+
+        :param use_masking: Obey the environment's ``action_masks()``, if it has them
+        """
         with guards.protecting(self._vec_normalize_env):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
             )
             self._check_start()
         assert self.env is not None
+        self._use_masking, self._masked = use_masking, use_masking and offers_masks(self.env, uncompiled(self.policy))
         iteration, self._converged = 0, False
         self._current_progress_remaining = 1 - self.num_timesteps / max(total_timesteps, 1)
         callback.on_training_start(CallbackLocals(locals()), globals())
@@ -202,10 +227,34 @@ class PolicyGradient(Checkpointed):
         callback.on_training_end()
         return self
 
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3, with sb3-contrib's ``action_masks``."""
+        if action_masks is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        return predict_masked(uncompiled(self.policy), observation, deterministic, action_masks), state
+
     def _check_start(self) -> None:
         obs, self._last_obs = self._last_obs, None
         guards.check_finite(obs, np.zeros(1), self.num_timesteps, self._vec_normalize_env)
         self._last_obs = obs
+
+    def _quota(self, n_steps: int | None) -> Quota:
+        episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
+        return Quota(n_steps or self._now("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
+
+    def _play(self, env: VecEnv, quota: Quota) -> Iterator[Step]:
+        policy, noise = uncompiled(self.policy), self._collector.noise
+        noise.rng, noise.correlation = self._rng, self._collection().correlation
+        if self.act_in_workers:
+            return play_in_workers(env, policy, quota, noise, self._masked)
+        return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, self._masked)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int | None
@@ -213,20 +262,17 @@ class PolicyGradient(Checkpointed):
         """Fill the buffer with ``n_rollout_steps`` of each environment, or whole episodes. False if a callback stops it."""
         assert isinstance(rollout_buffer, Buffer)
         self._setup_parts()
-        policy = uncompiled(self.policy)
-        policy.set_training_mode(False)
-        episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
-        quota = Quota(n_rollout_steps or self._now("n_steps"), *episodes, self.max_episode_steps)
+        self.policy.set_training_mode(False)
+        quota, start = self._quota(n_rollout_steps), self.num_timesteps
         recorder = make_recorder(rollout_buffer, quota, env.num_envs)
         callback.on_rollout_start()
         rollout_buffer.originals = Originals() if self.replay_buffer is None else originals_for(env, self._last_obs)
-        self._collector.noise.rng, self._collector.noise.correlation = self._rng, self._collection().correlation
-        steps, n_steps = self._collector.play(env, policy, self._last_obs, self._last_episode_starts), 0
+        steps, n_steps = self._play(env, quota), 0
         try:
             with guards.protecting(self._vec_normalize_env):
                 while not recorder.full:
                     step = next(steps)
-                    self.num_timesteps += env.num_envs
+                    self.num_timesteps += step.n_stepped
                     guards.check_step(step, self.num_timesteps, self._vec_normalize_env)
                     callback.update_locals(locals() | step._asdict())
                     keep_going = callback.on_step()
@@ -235,12 +281,14 @@ class PolicyGradient(Checkpointed):
                     self._last_obs, self._last_episode_starts = step.new_obs, step.dones
                     n_steps += 1
                     if not keep_going:
+                        self._last_obs = None if self.act_in_workers else self._last_obs  # workers are ahead of it
                         return False
         except BaseException:
             self._last_obs = None  # the environments may be ahead of it, so the next `learn` resets them
             raise
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-        self._parts.critic.complete(rollout_buffer, policy, self._settings())
+        self._parts.critic.complete(rollout_buffer, uncompiled(self.policy), self._settings())
+        self._adviser.after_rollout(rollout_buffer.rewards.size, self.num_timesteps - start, env.num_envs)
         callback.update_locals(locals() | step._asdict())
         callback.on_rollout_end()
         return True
@@ -271,7 +319,9 @@ class PolicyGradient(Checkpointed):
                 ) from error
         if scaling_of(policy).has_gaussian_head:
             statistics = replace(statistics, std=policy.log_std.exp().mean().item())
+        statistics = replace(statistics, clipped_action_share=clipped_share(rollout.steps, self.action_space))
         self._converged = statistics.stationary
+        self._adviser.after_update(rollout, statistics, policy)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         record(self.logger, statistics)
         return statistics
@@ -293,7 +343,7 @@ class PolicyGradient(Checkpointed):
         """Called before the first update, and again if parameters are frozen or thawed."""
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_collector", "_rng"]
+        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_adviser", "_collector", "_rng"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_parts"], []

@@ -18,7 +18,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from sb3_crpn.algorithms import defaults
 from sb3_crpn.algorithms.base import Parts, PolicyGradient
 from sb3_crpn.algorithms.checkpoints import replacing
-from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics
+from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import MonteCarloCritic
 from sb3_crpn.critics.replay import Replay, Rows
@@ -123,8 +123,10 @@ class CRPN(PolicyGradient):
         n_episodes: int | Schedule | None = None,
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
+        max_rollout_bytes: int = 2**32,
+        act_in_workers: bool = False,
         alpha: float | Schedule = 3.0,
-        target_kl: float | Literal["auto"] | None = "auto",
+        target_kl: float | Schedule | Literal["auto"] | None = "auto",
         adaptive_kl: bool | Literal["auto"] = "auto",
         solver: str | CubicSolver = "auto",
         hessian: Literal["causal", "paper"] | None = "causal",
@@ -139,7 +141,7 @@ class CRPN(PolicyGradient):
         n_critic_updates: int | Literal["auto"] = "auto",
         batch_size: int | Literal["auto"] = "auto",
         normalize_advantage: bool | Literal["episode"] | None = None,
-        ent_coef: float = 0.0,
+        ent_coef: float | Schedule = 0.0,
         normalize_observations: bool = True,
         scale_actions: bool = True,
         use_sde: bool = False,
@@ -175,6 +177,8 @@ class CRPN(PolicyGradient):
             n_steps=n_steps,
             n_episodes=n_episodes,
             max_episode_steps=max_episode_steps,
+            max_rollout_bytes=max_rollout_bytes,
+            act_in_workers=act_in_workers,
             gamma=gamma,
             discount_from_start=discount_from_start,
             gae_lambda=gae_lambda,
@@ -257,6 +261,7 @@ class CRPN(PolicyGradient):
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         parts, move = self._parts, Move(actor, rollout.steps, now)
+        now = parts.smoothing.thrifty(now)
         signal = parts.critic.assess(rollout, actor, now)
         estimate = parts.estimator.estimate(actor, signal, rollout, now)
         coordinates = parts.norm.coordinates(actor, estimate, now)
@@ -268,7 +273,9 @@ class CRPN(PolicyGradient):
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),
             approx_kl=kl,
+            entropy=move.meter.entropy(),
+            gradient_noise_share=noise_share(estimate, coordinates),
             critic=signal.fit,
-            solve=SolveStatistics.of(proposal, trust),
+            solve=SolveStatistics.of(proposal, bounds, trust),
             stationary=proposal.stationary,
         )

@@ -9,8 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.policies.actor import Actor, has_custom_distribution
-from sb3_crpn.policies.moments import is_image, parts_of
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.distributions import has_custom_distribution
+from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import UNBOUNDED
 
 #: Arguments that only the episode-return estimators have. None means that one was not given.
@@ -22,6 +23,7 @@ EPISODE_RETURN_ARGUMENTS = (
     "hessian_trace",
     "discount_from_start",
 )
+MIN_NOISE = 0.25
 MIN_CORRELATION = 0.0
 
 
@@ -42,7 +44,9 @@ def collection(critic: str, dimensions: int) -> Collection:
     """Few actions need bold, lasting noise to get anywhere. With many, that only throws a robot on its back."""
     if critic == "value":
         return Collection()
-    return Collection(512, 8, min(max(math.sqrt(0.5 / dimensions), 0.25), 0.5), max(0.9 ** (dimensions**2), MIN_CORRELATION))
+    return Collection(
+        512, 8, min(max(math.sqrt(0.5 / dimensions), MIN_NOISE), 0.5), max(0.9 ** (dimensions**2), MIN_CORRELATION)
+    )
 
 
 def arguments(critic: str, dimensions: int) -> dict[str, Any]:
@@ -64,7 +68,7 @@ def _obstacle(policy: ActorCriticPolicy) -> str | None:
     space = policy.action_space
     if not isinstance(space, spaces.Box) or (space.high.astype(np.float64) / 2 - space.low / 2 >= UNBOUNDED).any():
         return "the actions are not a bounded Box"
-    if any(map(is_image, parts_of(policy.observation_space).values())):
+    if has_images(policy.observation_space):
         return "the observations hold images"
     gaussian = type(policy.action_dist) is DiagGaussianDistribution
     if not gaussian or (has_custom_distribution(policy) and not Actor.of(policy).shows_distribution):

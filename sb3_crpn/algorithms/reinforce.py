@@ -8,12 +8,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms.base import PolicyGradient
-from sb3_crpn.algorithms.statistics import Statistics
+from sb3_crpn.algorithms.statistics import Statistics, noise_share
 from sb3_crpn.estimators.score import ScoreEstimator
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
+from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.units import Move
 
 
@@ -44,10 +45,12 @@ class REINFORCE(PolicyGradient):
         *,
         n_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
+        max_rollout_bytes: int = 2**32,
+        act_in_workers: bool = False,
         gamma: float = 0.99,
         discount_from_start: bool = False,
         normalize_advantage: bool | Literal["episode"] = True,
-        ent_coef: float = 0.0,
+        ent_coef: float | Schedule = 0.0,
         normalize_observations: bool = True,
         scale_actions: bool = True,
         use_sde: bool = False,
@@ -67,6 +70,8 @@ class REINFORCE(PolicyGradient):
             n_steps=n_steps,
             n_episodes=n_episodes,
             max_episode_steps=max_episode_steps,
+            max_rollout_bytes=max_rollout_bytes,
+            act_in_workers=act_in_workers,
             gamma=gamma,
             discount_from_start=discount_from_start,
             gae_lambda=1.0,
@@ -88,9 +93,16 @@ class REINFORCE(PolicyGradient):
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         move = Move(actor, rollout.steps, now)
         signal = self._parts.critic.assess(rollout, actor, now)
-        gradient = ScoreEstimator().estimate(actor, signal, rollout, now).gradient
-        step = -now.learning_rate * gradient
+        estimate = ScoreEstimator().estimate(actor, signal, rollout, now)
+        step = -now.learning_rate * estimate.gradient
         if (kl := move.meter.after(step)) == math.inf:
             raise NumericalError("the step would make the policy non-finite")
         kl = move.take(step, kl, limit=math.inf)
-        return Statistics(float(gradient.norm()), float(step.norm()), kl, learning_rate=now.learning_rate)
+        return Statistics(
+            gradient_norm=float(estimate.gradient.norm()),
+            step_norm=float(step.norm()),
+            approx_kl=kl,
+            learning_rate=now.learning_rate,
+            entropy=move.meter.entropy(),
+            gradient_noise_share=noise_share(estimate, Coordinates()),
+        )

@@ -26,12 +26,13 @@ class Number:
     auto: bool = False
 
     def __call__(self, name: str, value: Any) -> Any:
-        if self.auto and isinstance(value, str) and value == "auto":
-            return value
-        if self.optional and (value is None or (isinstance(value, str) and value == "None")):
+        text = value.strip().lower() if isinstance(value, str) else ""
+        if self.auto and text == "auto":
+            return text
+        if self.optional and (value is None or text in ("none", "null")):
             return None
-        if self.schedule and isinstance(value, str) and value.startswith("lin_"):
-            return LinearSchedule(self.check(name, value.removeprefix("lin_")), 0.0, 1.0)
+        if self.schedule and text.startswith("lin_"):
+            return LinearSchedule(self.check(name, text.removeprefix("lin_")), 0.0, 1.0)
         if self.schedule and callable(value):
             self.at(name, value, 1.0)
             return value
@@ -53,7 +54,7 @@ class Number:
             return value
         now = value(progress_remaining)
         now = max(1, round(now)) if self.whole and 0 < now < math.inf else now
-        return replace(self, schedule=False, optional=False).check(
+        return replace(self, schedule=False, optional=False, auto=False).check(
             f"{name} at progress_remaining={progress_remaining:.3g}", now
         )
 
@@ -69,12 +70,13 @@ def _one_of(*choices: Any) -> Callable[[str, Any], Any]:
 
 
 def _solver(_name: str, value: Any) -> Any:
+    value = value.lower() if isinstance(value, str) else value
     get_solver(value)
     return value
 
 
-def _no_sde(_name: str, value: Any) -> bool:
-    if value:
+def _no_sde(name: str, value: Any) -> bool:
+    if _one_of(True, False, None)(name, value):
         raise ValueError(
             "use_sde=True is not supported: gSDE's noise is correlated in time and its features are detached, so the "
             "gradient and Hessian estimators would be wrong. Use use_sde=False."
@@ -89,23 +91,25 @@ FLAG = _one_of(True, False)
 SCHEDULES = {
     "learning_rate": replace(POSITIVE, schedule=True),
     "alpha": replace(POSITIVE, schedule=True),
+    "target_kl": replace(POSITIVE, optional=True, auto=True, schedule=True),
+    "ent_coef": Number("a number of at least 0", lambda x: x >= 0, schedule=True),
     **dict.fromkeys(["n_steps", "n_episodes", "n_hessian_episodes"], replace(COUNT, optional=True, schedule=True)),
 }
 PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **SCHEDULES,
     "epsilon": replace(POSITIVE, optional=True),
-    "target_kl": replace(POSITIVE, optional=True, auto=True),
-    **dict.fromkeys(["max_episode_steps", "max_products", "stats_window_size", "max_replay_bytes"], COUNT),
+    **dict.fromkeys(
+        ["max_episode_steps", "max_products", "stats_window_size", "max_replay_bytes", "max_rollout_bytes"], COUNT
+    ),
     **dict.fromkeys(["n_critic_updates", "batch_size"], replace(COUNT, auto=True)),
     "gae_lambda": replace(FRACTION, auto=True, optional=True),
     "hessian_trace": replace(FRACTION, optional=True),
-    **dict.fromkeys(["use_critic", "shrink_hessian", "normalize_observations", "scale_actions"], FLAG),
+    **dict.fromkeys(["use_critic", "shrink_hessian", "normalize_observations", "scale_actions", "act_in_workers"], FLAG),
     "discount_from_start": _one_of(True, False, None),
     "adaptive_kl": _one_of(True, False, "auto"),
     "critic": _one_of("auto", "value", "action_value"),
     "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1),
     "momentum": Number("a number from 0 to under 1", lambda x: 0 <= x < 1, auto=True),
-    "ent_coef": Number("a number of at least 0", lambda x: x >= 0),
     "normalize_advantage": _one_of(True, False, "episode", None),
     "hessian": _one_of("causal", "paper", None),
     "norm": _one_of(*NORMS),

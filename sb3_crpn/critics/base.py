@@ -8,7 +8,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.critics.outliers import RewardCeiling
 from sb3_crpn.parts import Part, Settings
-from sb3_crpn.policies.actor import Actor, evaluate
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.distributions import evaluate
 from sb3_crpn.rollouts.batch import Batch, discounted_sums
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
 
@@ -47,7 +48,7 @@ class MonteCarloCritic(Part):
     @th.no_grad()
     def complete(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> None:
         """Fill in the buffer's log-probabilities, values, advantages and returns, for callbacks to see. No state changes."""
-        log_probs = th.cat([evaluate(policy, part.obs, part.actions) for part in buffer.as_stored().chunks()])
+        log_probs = th.cat([evaluate(policy, part.obs, part.actions, part.masks) for part in buffer.as_stored().chunks()])
         buffer.log_probs[:] = log_probs.cpu().numpy().reshape(buffer.log_probs.shape)
         values, advantages = (array.reshape(buffer.n_envs, -1).T for array in self._advantages(buffer, policy, now))
         buffer.values[:], buffer.advantages[:], buffer.returns[:] = values, advantages, advantages + values

@@ -29,6 +29,7 @@ class Estimate:
     :param states: Where they were taken, with actions that the policy drew there
     :param hessians: Terms that add up to the Hessian: none, one, or one for each of two independent halves of the sample
     :param share: The first half's share of the sample
+    :param error: A vector as large as the gradient's sampling error is, where the sample can show that
     """
 
     gradient: th.Tensor
@@ -36,3 +37,12 @@ class Estimate:
     hessians: list[Operator]
     share: float
     damping: Damping
+    error: th.Tensor | None = None
+
+
+def sampling_error(terms: list[th.Tensor], share: float) -> th.Tensor | None:
+    """Of the sum of two independent halves' terms: their difference, weighted to have mean zero and the sum's variance."""
+    if len(terms) < 2:
+        return None
+    ratio = ((1 - share) / share) ** 0.5
+    return terms[0] * ratio - terms[1] / ratio

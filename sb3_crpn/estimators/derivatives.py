@@ -13,6 +13,7 @@ import numpy as np
 import torch as th
 
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.distributions import distribution_of
 from sb3_crpn.rollouts.batch import Batch, discounted_sums
 
 Coefficients = Callable[[Batch, np.ndarray], np.ndarray]
@@ -42,7 +43,10 @@ def entropy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
     total = th.zeros(())
     for part in batch.chunks():
         with actor.twice_differentiable():
-            _, log_prob, entropy = actor.policy.evaluate_actions(part.obs, part.actions)
+            if part.masks is None:
+                _, log_prob, entropy = actor.policy.evaluate_actions(part.obs, part.actions)
+            else:
+                entropy = distribution_of(actor.policy, part.obs, part.actions, part.masks).entropy()
         entropy = -log_prob.square() / 2 if entropy is None else entropy  # the score-function form
         total = total + actor.gradient(entropy, th.ones_like(entropy))
     return total
@@ -52,7 +56,7 @@ class _Graph:
     """The autograd graph of one chunk of steps."""
 
     def __init__(self, actor: Actor, chunk: Batch):
-        self.actor, self.log_prob = actor, actor.log_prob(chunk.obs, chunk.actions)
+        self.actor, self.log_prob = actor, actor.log_prob(chunk.obs, chunk.actions, chunk.masks)
         self.weights = th.as_tensor(chunk.weights).to(self.log_prob).requires_grad_()
 
     def weighted_scores(self, weights: np.ndarray) -> th.Tensor:

@@ -15,7 +15,7 @@ import torch as th
 
 from sb3_crpn.critics.action_value import ActionValues
 from sb3_crpn.critics.base import Signal
-from sb3_crpn.estimators.base import Damping, Estimate
+from sb3_crpn.estimators.base import Damping, Estimate, sampling_error
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
@@ -74,7 +74,7 @@ class PathwiseEstimator(Part):
     def estimate(self, actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
         assert isinstance(signal, ActionValues)
         size, curved = len(signal.steps), now.hessian is not None
-        parts = [slice(size // 2), slice(size // 2, size)] if curved and now.shrink_hessian else [slice(size)]
+        parts = [slice(size // 2), slice(size // 2, size)]
         halves = [_Half(actor, signal, part, curved) for part in parts]
         slopes = th.cat([half.slopes.detach() for half in halves], dim=1)
         steepness = float(slopes[0].square().sum(1).mean().sqrt())
@@ -87,11 +87,9 @@ class PathwiseEstimator(Part):
         pull = ENTROPY_PULL * (log_std - self._target(actor, signal)) * bool(steepness)
         slopes[1] += pull - slopes[1].mean(0) - now.ent_coef
 
-        gradient = sum(
-            (half.pull_back(slopes[:, part] / size) for half, part in zip(halves, parts, strict=True)), th.zeros(())
-        )
+        terms = [half.pull_back(slopes[:, part] / size) for half, part in zip(halves, parts, strict=True)]
         hessians = [half.hessian(scale, stiffness, size) for half in halves if curved]
-        return Estimate(gradient, signal.steps, hessians, 0.5, DAMPING)
+        return Estimate(terms[0] + terms[1], signal.steps, hessians, 0.5, DAMPING, sampling_error(terms, 0.5))
 
     @staticmethod
     def _target(actor: Actor, signal: ActionValues) -> th.Tensor:

@@ -8,7 +8,7 @@ import torch as th
 
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import derivatives
-from sb3_crpn.estimators.base import Damping, Estimate
+from sb3_crpn.estimators.base import Damping, Estimate, sampling_error
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
@@ -40,15 +40,18 @@ class ScoreEstimator(Part):
         coefficients = derivatives.paper_coefficients if now.hessian == "paper" else causal
         parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
         sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
-        if sums and for_hessian is for_gradient:
-            total = th.stack([each.gradient() for each in sums]).sum(0)
+        halves = for_gradient.halves()
+        if len(sums) == len(halves) and for_hessian is for_gradient:
+            terms = [each.gradient() for each in sums]
         else:
-            total = derivatives.policy_gradient(actor, for_gradient)
+            terms = [derivatives.policy_gradient(actor, half) for half in halves]
+        total = th.stack(terms).sum(0)
+        error = sampling_error([term / size(for_gradient) for term in terms], len(halves[0]) / len(for_gradient))
         if now.ent_coef:
             total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
         hessians: list[Operator] = [partial(_divided, each, size(for_hessian)) for each in sums]
         share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
-        return Estimate(total / size(for_gradient), batch, hessians, share, DAMPING)
+        return Estimate(total / size(for_gradient), batch, hessians, share, DAMPING, error)
 
 
 def _divided(operator: Operator, divisor: int, vector: th.Tensor) -> th.Tensor:

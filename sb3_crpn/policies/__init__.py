@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import policies
@@ -10,6 +11,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Dis
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_crpn.policies.distributions import predict_masked
 from sb3_crpn.policies.scaling import scaling_of
 
 __all__ = ["CnnPolicy", "LinearPolicy", "MlpPolicy", "MultiInputPolicy", "SoftmaxMlpPolicy"]
@@ -32,6 +34,19 @@ class _ScaledPolicy(policies.ActorCriticPolicy):
 
     def _adapt(self) -> None:
         """Change the networks that SB3 built."""
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As in SB3, with sb3-contrib's ``action_masks``."""
+        if action_masks is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        return predict_masked(self, observation, deterministic, action_masks), state
 
 
 class MlpPolicy(_ScaledPolicy):

@@ -9,31 +9,14 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
-from torch.distributions import Bernoulli, Categorical, kl_divergence
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import softplus
 
-from sb3_crpn.policies import SoftmaxMlpPolicy
+from sb3_crpn.policies.distributions import as_evaluated, distribution_of, evaluate, shows_distribution
 
 
 def uncompiled(policy: Any) -> ActorCriticPolicy:
     """The policy inside ``torch.compile``'s wrapper, if there is one. Compiled graphs have no second derivative."""
     return getattr(policy, "_orig_mod", policy)
-
-
-def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
-    """Whether the methods that PPO calls are overridden, so that ``get_distribution`` may not tell the truth."""
-    return not any(
-        type(policy).forward is known.forward and type(policy).evaluate_actions is known.evaluate_actions
-        for known in (ActorCriticPolicy, SoftmaxMlpPolicy)
-    )
-
-
-def evaluate(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
-    """Log-probabilities, shape (n,)."""
-    if has_custom_distribution(policy):
-        return policy.evaluate_actions(obs, actions)[1]
-    return policy.get_distribution(obs).log_prob(actions)
 
 
 def parameters_behind(output: th.Tensor, policy: nn.Module) -> list[nn.Parameter]:
@@ -43,28 +26,6 @@ def parameters_behind(output: th.Tensor, policy: nn.Module) -> list[nn.Parameter
         return []
     gradients = th.autograd.grad(output.sum(), trainable, allow_unused=True)
     return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
-
-
-def divergence(old: Any, new: Any) -> th.Tensor:
-    """KL(old || new), summed over the batch. It works on logits, where torch's gives infinity on underflow."""
-    if isinstance(old, list):
-        return th.stack([divergence(*pair) for pair in zip(old, new, strict=True)]).sum()
-    if isinstance(old, Categorical):
-        return th.where(old.probs > 0, old.probs * (old.logits - new.logits), 0.0).sum()
-    if isinstance(old, Bernoulli):
-        return (old.probs * (old.logits - new.logits) - softplus(old.logits) + softplus(new.logits)).sum()
-    return kl_divergence(old, new).sum()
-
-
-@th.no_grad()
-def _shows_distribution(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> bool:
-    """Whether ``evaluate_actions`` leaves its distribution in ``action_dist``, as SB3's does and an override need not."""
-    if not has_custom_distribution(policy):
-        return True
-    stale = getattr(policy.action_dist, "distribution", None)
-    log_prob = evaluate(policy, obs, actions)
-    fresh = getattr(policy.action_dist, "distribution", None) is not stale
-    return fresh and th.allclose(policy.action_dist.log_prob(actions), log_prob, rtol=0, atol=1e-6)
 
 
 def _trainable_ids(policy: nn.Module) -> list[int]:
@@ -86,7 +47,7 @@ class Actor:
         if not self.parameters:
             raise ValueError("The policy has no trainable actor parameter. Set requires_grad=True on at least one.")
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.shows_distribution = _shows_distribution(policy, obs, actions)
+        self.shows_distribution = shows_distribution(policy, obs, actions)
         self._trainable = _trainable_ids(policy)
 
     @classmethod
@@ -97,7 +58,7 @@ class Actor:
         obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
         with th.no_grad():
             actions = policy(obs, deterministic=True)[0]
-        return cls(policy, obs, actions.flatten(1) if actions.ndim > 1 else actions)
+        return cls(policy, obs, as_evaluated(actions))
 
     def describes(self, policy: ActorCriticPolicy) -> bool:
         """False once parameters have been frozen, thawed or replaced."""
@@ -114,17 +75,14 @@ class Actor:
         finally:
             th.backends.cudnn.enabled = enabled
 
-    def log_prob(self, obs: PyTorchObs, actions: th.Tensor) -> th.Tensor:
+    def log_prob(self, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
         with self.twice_differentiable():
-            return evaluate(self.policy, obs, actions)
+            return evaluate(self.policy, obs, actions, masks)
 
-    def distribution(self, obs: PyTorchObs, actions: th.Tensor) -> Any:
+    def distribution(self, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None = None) -> Any:
         """The torch distribution of actions, or a list of them. It needs ``shows_distribution``."""
         with self.twice_differentiable():
-            if has_custom_distribution(self.policy):
-                self.policy.evaluate_actions(obs, actions)
-                return self.policy.action_dist.distribution
-            return self.policy.get_distribution(obs).distribution
+            return distribution_of(self.policy, obs, actions, masks).distribution
 
     def gradient(self, output: th.Tensor, weights: th.Tensor, create_graph: bool = False) -> th.Tensor:
         """The gradient of ``weights . output``, as one vector. The graph is kept."""

@@ -100,6 +100,10 @@ def is_image(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and (is_image_space(space) or len(space.shape) >= 3)
 
 
+def has_images(space: spaces.Space) -> bool:
+    return any(map(is_image, parts_of(space).values()))
+
+
 class Standardizers(nn.ModuleList):
     """One for each Box in an observation, except images."""
 

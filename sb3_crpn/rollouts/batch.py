@@ -1,7 +1,7 @@
 """Weighted steps, as the estimators read them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.linalg.lapack import dtbtrs
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 CHUNK_STEPS = 8192
-CHUNK_NUMBERS = 2**22
+CHUNK_NUMBERS = 2**21
 
 
 def map_obs(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -58,19 +58,21 @@ class Batch:
 
     :param starts: Whether each step begins an episode; true for the first
     :param weights: The paper's Psi: the cost-to-go less its baseline, in float64
+    :param masks: Which actions were legal, if the environment says
     """
 
     obs: PyTorchObs
     actions: th.Tensor
     starts: np.ndarray
     weights: np.ndarray
+    masks: th.Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Batch":
-        obs, actions, starts, weights = (map_obs(lambda x: x[index], getattr(self, field.name)) for field in fields(self))
-        return Batch(obs, actions, np.concatenate([[True], starts[1:]]), weights)
+        obs, masks = map_obs(lambda x: x[index], self.obs), None if self.masks is None else self.masks[index]
+        return Batch(obs, self.actions[index], np.concatenate([[True], self.starts[index][1:]]), self.weights[index], masks)
 
     @property
     def episodes(self) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_crpn.policies.moments import parts_of
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.rollout import Buffer, Quota, Step
 
@@ -17,6 +18,18 @@ def _write(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
     target[rows] = values.reshape(target[rows].shape)
 
 
+def check_size(buffer: Buffer, quota: Quota, steps: int) -> None:
+    """Before that many steps are allocated."""
+    parts = parts_of(buffer.observation_space).values()
+    step_bytes = sum(int(np.prod(part.shape or 1)) * np.dtype(part.dtype).itemsize for part in parts)
+    if (size := steps * (step_bytes + 8 * buffer.action_dim + 32)) > quota.max_bytes:
+        remedy = "n_episodes, or use n_steps" if quota.episodes else "n_steps or the number of environments"
+        raise ValueError(
+            f"A rollout of {steps:,} steps needs {size:,} bytes, which is more than max_rollout_bytes={quota.max_bytes:,}. "
+            f"Lower {remedy}, or pass a larger max_rollout_bytes."
+        )
+
+
 def episode_shares(quota: Quota, n_envs: int) -> np.ndarray:
     """Each environment has its own number of episodes to play, since the first to finish would be the short ones."""
     return np.bincount(np.arange(quota.episodes) % n_envs, minlength=n_envs)
@@ -27,6 +40,7 @@ class StepRecorder:
 
     def __init__(self, buffer: Buffer, quota: Quota, n_envs: int):
         assert quota.n_steps is not None
+        check_size(buffer, quota, quota.n_steps * n_envs)
         _resize(buffer, quota, quota.n_steps, n_envs)
         self.buffer = buffer
 
@@ -39,6 +53,10 @@ class StepRecorder:
         map_obs(lambda target, obs: _write(target, row, obs), buffer.observations, step.obs)
         _write(buffer.actions, row, step.actions)
         buffer.rewards[row], buffer.ages[row], buffer.episode_starts[row] = step.rewards, step.ages, step.ages == 0
+        if step.action_masks is not None:
+            if buffer.action_masks is None:
+                buffer.action_masks = np.ones((buffer.buffer_size, *step.action_masks.shape), dtype=bool)
+            buffer.action_masks[row] = step.action_masks
         timeouts = step.timeouts()
         buffer.unfinished += [((row, env), last) for env, last in timeouts.items()]
         buffer.originals.add(step.new_obs, step.dones, timeouts)
@@ -61,7 +79,7 @@ class EpisodeRecorder:
         self._recording = np.zeros(n_envs, dtype=bool)
         self._steps: list[tuple[Any, ...]] = []
         self._timeouts: list[tuple[int, Any]] = []
-        self._count = 0
+        self._count, self._checked = 0, 0.0
 
     @property
     def full(self) -> bool:
@@ -73,11 +91,15 @@ class EpisodeRecorder:
         envs = self._recording.nonzero()[0]
         if len(envs):
             obs = map_obs(lambda x: x[envs], step.obs)
-            self._steps.append((envs, obs, step.actions[envs], step.rewards[envs], step.ages[envs]))
+            masks = None if step.action_masks is None else step.action_masks[envs]
+            self._steps.append((envs, obs, step.actions[envs], step.rewards[envs], step.ages[envs], masks))
         for env, last in step.timeouts().items():
             if self._recording[env]:
                 self._timeouts.append((self._count + int(envs.searchsorted(env)), last))
         self._count += len(envs)
+        if self._count > self._checked:
+            check_size(self.buffer, self.quota, self._count)
+            self._checked = 1.01 * self._count
         self._owed -= step.dones & self._recording
         self._recording &= ~step.dones
         if (endless := wanted & ~step.dones & (step.ages + 1 >= limit)).any():
@@ -90,7 +112,7 @@ class EpisodeRecorder:
             self._lay_out()
 
     def _lay_out(self) -> None:
-        envs, obs, actions, rewards, ages = zip(*self._steps, strict=True)
+        envs, obs, actions, rewards, ages, masks = zip(*self._steps, strict=True)
         self._steps.clear()
         rows = np.concatenate(envs).argsort(kind="stable").argsort()
         places = np.split(rows, np.cumsum([len(part) for part in envs[:-1]], dtype=int))
@@ -105,6 +127,9 @@ class EpisodeRecorder:
         fill(buffer.actions, *actions)
         fill(buffer.rewards, *rewards)
         fill(buffer.ages, *ages)
+        if masks[0] is not None:
+            buffer.action_masks = np.ones((len(rows), 1, masks[0].shape[1]), dtype=bool)
+            fill(buffer.action_masks, *masks)
         buffer.episode_starts[:] = buffer.ages == 0
         buffer.pos, buffer.full = len(rows), True
         buffer.unfinished = [((rows[index], 0), following) for index, following in self._timeouts]

@@ -1,5 +1,7 @@
 """What collection produces: single steps, SB3's buffer of them, and the frozen rollout that an update reads."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ class Quota(NamedTuple):
     n_episodes: int | None = None
     n_hessian_episodes: int | None = None
     max_episode_steps: int = 0
+    max_bytes: float = math.inf
 
     @property
     def episodes(self) -> int:
@@ -32,16 +35,19 @@ class Step(NamedTuple):
     One step of a vector environment, under SB3's names.
 
     :param ages: How many steps came before this one in each episode
+    :param n_stepped: How many environments took it. In workers, those that have played their share stand still.
     """
 
     obs: Any
     ages: np.ndarray
+    action_masks: np.ndarray | None
     actions: np.ndarray
     clipped_actions: np.ndarray
     new_obs: Any
     rewards: np.ndarray
     dones: np.ndarray
     infos: list[dict[str, Any]]
+    n_stepped: int
 
     def timeouts(self) -> dict[int, Any]:
         """The last observation, where it is known, of each environment whose episode was cut short by a time limit."""
@@ -73,13 +79,14 @@ class Buffer(RolloutBuffer):
     def reset(self) -> None:
         super().reset()
         self.ages = np.zeros((self.buffer_size, self.n_envs), dtype=int)
+        self.action_masks: np.ndarray | None = None
         self.unfinished: list[tuple[tuple[int, int], Any]] = []
         if isinstance(self.action_space, spaces.Box):  # an integer or half-precision Box would round the sampled action
             self.actions = self.actions.astype(np.float32, copy=False)
 
     def in_time_order(self, name: str) -> Any:
         """``get``, which a callback may have called, leaves some of the arrays in that order already."""
-        if self.generator_ready and name not in ("rewards", "episode_starts", "ages"):
+        if self.generator_ready and name not in ("rewards", "episode_starts", "ages", "action_masks"):
             return getattr(self, name) if name in ("observations", "actions") else getattr(self, name).ravel()
         return map_obs(in_time_order, getattr(self, name))
 
@@ -96,15 +103,20 @@ class Buffer(RolloutBuffer):
         index = np.array([column * self.buffer_size + row for (row, column), _ in self.unfinished], dtype=int)
         return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)))
 
-    def to_batch(self, obs: Any, actions: np.ndarray, starts: np.ndarray, weights: np.ndarray) -> Batch:
-        tensor = to_tensor(actions, self.device).float()
-        tensor = tensor.long().flatten() if isinstance(self.action_space, spaces.Discrete) else tensor
-        return Batch(map_obs(lambda x: to_tensor(x, self.device), obs), tensor, starts, weights)
+    def _batch(self, read: Callable[[str], Any], starts: np.ndarray) -> Batch:
+        obs, actions = (map_obs(lambda x: to_tensor(x, self.device), read(name)) for name in ("observations", "actions"))
+        actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions.float()
+        masks = None if self.action_masks is None else to_tensor(read("action_masks"), self.device)
+        return Batch(obs, actions, starts, -read("advantages").astype(float), masks)
+
+    def steps(self) -> Batch:
+        """In time order, weighted by their negative advantages."""
+        return self._batch(self.in_time_order, self.starts())
 
     def as_stored(self) -> Batch:
         """The steps row by row, with no copy and no episodes: for what is computed on each step alone."""
-        obs, actions = (map_obs(lambda x: x.reshape(-1, *x.shape[2:]), part) for part in (self.observations, self.actions))
-        return self.to_batch(obs, actions, np.ones(len(actions), dtype=bool), np.zeros(len(actions)))
+        alone = np.ones(self.rewards.size, dtype=bool)
+        return self._batch(lambda name: map_obs(lambda x: x.reshape(-1, *x.shape[2:]), getattr(self, name)), alone)
 
 
 class DictBuffer(Buffer, DictRolloutBuffer):  # type: ignore[misc]
@@ -134,7 +146,5 @@ class Rollout:
 
     @classmethod
     def from_buffer(cls, buffer: Buffer) -> "Rollout":
-        read = buffer.in_time_order
-        steps = buffer.to_batch(read("observations"), read("actions"), buffer.starts(), -read("advantages").astype(float))
-        rewards, values, returns, ages = map(read, ("rewards", "values", "returns", "ages"))
-        return cls(steps, rewards, values, returns, ages, buffer.cut_offs(), buffer.quota, buffer.originals)
+        rewards, values, returns, ages = map(buffer.in_time_order, ("rewards", "values", "returns", "ages"))
+        return cls(buffer.steps(), rewards, values, returns, ages, buffer.cut_offs(), buffer.quota, buffer.originals)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch as th
 
-from sb3_crpn.policies.actor import Actor, divergence
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.distributions import divergence
 from sb3_crpn.rollouts.batch import Batch
 
 
@@ -21,7 +22,15 @@ class KLMeter:
 
     @th.no_grad()
     def _read(self, chunk: Batch) -> Any:
-        return (self.actor.distribution if self.actor.shows_distribution else self.actor.log_prob)(chunk.obs, chunk.actions)
+        read = self.actor.distribution if self.actor.shows_distribution else self.actor.log_prob
+        return read(chunk.obs, chunk.actions, chunk.masks)
+
+    def entropy(self) -> float:
+        """Of the policy that it measures from."""
+        if not self.actor.shows_distribution:
+            return -sum(float(old.sum()) for _, old in self._chunks) / self.size
+        parts = [part for _, old in self._chunks for part in (old if isinstance(old, list) else [old])]
+        return sum(float(part.entropy().sum()) for part in parts) / self.size
 
     def _between(self, old: Any, new: Any) -> float:
         return float(divergence(old, new) if self.actor.shows_distribution else ((new - old).expm1() - (new - old)).sum())

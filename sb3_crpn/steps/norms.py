@@ -18,6 +18,7 @@ from sb3_crpn.solvers.model import require_finite
 
 MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
 DIAGONAL_PROBES = 8
+PATCH_FRAMES = 16
 LOG_STD_FISHER = 2.0
 
 
@@ -87,7 +88,8 @@ class EuclideanNorm(Part):
 class FisherNorm(EuclideanNorm):
     """
     ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is of the order of the step's KL divergence.
-    Linear layers get a Kronecker-factored block (Martens and Grosse, 2015), and all other parameters a diagonal.
+    Linear and convolutional layers get a Kronecker-factored block (Martens and Grosse, 2015), and all other
+    parameters a diagonal.
 
     :param factors: Averaged over updates at the gradient's rate: momentum holds directions that one batch's factors
         may take to be free, and a step along them wrecks the policy.
@@ -109,7 +111,7 @@ class FisherNorm(EuclideanNorm):
         for name, (layer, *pair) in factors.items():
             if layer.weight not in remaining:  # tied to an earlier layer's
                 continue
-            index = remaining.pop(layer.weight)
+            index = remaining.pop(layer.weight).flatten(1)
             if layer.bias in remaining:
                 index = th.column_stack([index, remaining.pop(layer.bias)])
             (output_values, outputs), (input_values, inputs) = (
@@ -128,13 +130,11 @@ class FisherNorm(EuclideanNorm):
 NORMS = {"euclidean": EuclideanNorm, "fisher": FisherNorm}
 
 
-def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[nn.Linear, th.Tensor, th.Tensor]]]:
-    """Log-probabilities, and for each linear layer the second moments of its outputs' scores and of its inputs."""
+def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[Any, th.Tensor, th.Tensor]]]:
+    """Log-probabilities, and for each such layer the second moments of its outputs' scores and of its inputs."""
     trained = set(actor.parameters)
     layers: dict[Any, str] = {
-        layer: name
-        for name, layer in actor.policy.named_modules()
-        if plain_class(layer) is nn.Linear and layer.weight in trained
+        layer: name for name, layer in actor.policy.named_modules() if _is_factored(layer) and layer.weight in trained
     }
     calls: list[tuple[nn.Module, th.Tensor, th.Tensor]] = []
 
@@ -145,7 +145,7 @@ def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str
 
     hooks = [layer.register_forward_hook(tap, prepend=True) for layer in layers]
     try:
-        log_prob = actor.log_prob(sample.obs, sample.actions)
+        log_prob = actor.log_prob(sample.obs, sample.actions, sample.masks)
     finally:
         for hook in hooks:
             hook.remove()
@@ -155,15 +155,27 @@ def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str
     for layer, name in layers.items():
         used = [(call[1], score) for call, score in zip(calls, scores, strict=True) if call[0] is layer and score is not None]
         if used:
-            inputs, outputs = (
-                th.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in zip(*used, strict=True)
-            )
+            inputs, outputs = (th.cat(rows) for rows in zip(*(_rows(layer, *pair) for pair in used), strict=True))
             if isinstance(layer, Rescaled):  # its tap came after the change of units
                 outputs = outputs * scaling_of(actor.policy).action_radius
             if layer.bias in trained:
                 inputs = nn.functional.pad(inputs, (0, 1), value=1.0)
             factors[name] = layer, _gram(outputs) / len(sample), _gram(inputs) / len(inputs)
     return log_prob, factors
+
+
+def _is_factored(layer: Any) -> bool:
+    if type(layer) is nn.Conv2d:
+        return layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    return plain_class(layer) is nn.Linear
+
+
+def _rows(layer: nn.Module, inputs: th.Tensor, scores: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """A convolution is a linear layer on patches (Grosse and Martens, 2016). A few frames hold enough of those."""
+    if isinstance(layer, nn.Conv2d):
+        patches = nn.functional.unfold(inputs[:PATCH_FRAMES], layer.kernel_size, layer.dilation, layer.padding, layer.stride)  # type: ignore[arg-type]
+        inputs, scores = patches.mT, scores.movedim(1, -1)
+    return inputs.reshape(-1, inputs.shape[-1]), scores.reshape(-1, scores.shape[-1])
 
 
 def _gram(rows: th.Tensor) -> th.Tensor:

@@ -19,7 +19,7 @@ MAX_CAUTION = 30.0
 class Pace(Part):
     """
     :param share: The share of ``target_kl`` to use
-    :param direction: The last step, over its length in the norm of the cubic term
+    :param direction: Where about the last full step's worth of steps went, of length about 1 in the norm of the cubic term
     :param peak_spread: The advantages' largest spread, fading
     """
 
@@ -29,7 +29,7 @@ class Pace(Part):
 
     def adapt(self, gradient: th.Tensor, coordinates: Coordinates) -> float:
         """
-        The share rises while a fresh gradient still points along the last step,
+        The share rises while a fresh gradient still points along the last steps,
         and falls once the two are unrelated: steps of that size then mostly add noise.
         """
         last = recalled(self.direction, default=th.zeros_like(gradient))
@@ -39,7 +39,11 @@ class Pace(Part):
         return self.share
 
     def remember(self, step: th.Tensor, length: float) -> None:
-        self.direction = step / (length or 1.0)
+        """Small steps are judged together. A weak but lasting signal shows only in their sum, and lets the share recover."""
+        kept = 1 - self.share
+        self.direction = (
+            kept * recalled(self.direction, default=th.zeros_like(step)) + (1 - kept**2) ** 0.5 / (length or 1.0) * step
+        )
 
     def caution(self, spread: float) -> float:
         """

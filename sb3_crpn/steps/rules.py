@@ -27,6 +27,7 @@ from sb3_crpn.steps.pace import Pace
 MAX_ALPHA_RAISES = 30
 TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of float32 products
 MAX_PRODUCTS = 100
+DEAR_PRODUCTS = 3
 
 
 class Bounds(NamedTuple):
@@ -82,7 +83,7 @@ class CubicRule(Part):
 
     def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
         large = now.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
-        return LanczosSolver(MAX_PRODUCTS, TOLERANCE) if large else get_solver(now.solver)
+        return _lanczos(DEAR_PRODUCTS if now.dear_products else MAX_PRODUCTS, now) if large else get_solver(now.solver)
 
     def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
         return search(partial(self._solver(model, now).solve, model))
@@ -109,7 +110,7 @@ class BudgetedRule(CubicRule):
 
     def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
         if now.solver in ("auto", "lanczos"):
-            return LanczosSolver(now.max_products, TOLERANCE)
+            return _lanczos(now.max_products, now)
         if now.solver == "gradient_descent" and now.epsilon is not None:
             return GradientDescentSolver(epsilon=now.epsilon)
         return get_solver(now.solver)
@@ -123,6 +124,11 @@ class BudgetedRule(CubicRule):
         # A small budget can miss negative curvature, so the accurate solve must agree
         proposal = search(partial(LanczosSolver().solve, model))
         return replace(proposal, stationary=_promises_little(proposal, now.epsilon))
+
+
+def _lanczos(max_products: int, now: Settings) -> CubicSolver:
+    """With no Hessian the Cauchy point is the minimum, which spares a large network the Krylov bases."""
+    return get_solver("cauchy") if now.dear_products and now.hessian is None else LanczosSolver(max_products, TOLERANCE)
 
 
 def _promises_little(proposal: Proposal, epsilon: float) -> bool:

@@ -1,7 +1,7 @@
 """From noisy derivatives to the cubic model: momentum for the gradient, and shrinkage for the Hessian."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch as th
@@ -12,6 +12,8 @@ from sb3_crpn.solvers.model import CubicModel, Operator
 from sb3_crpn.steps.norms import Coordinates
 
 TRUST_DECAY = 0.97
+WORTHWHILE_TRUST = 0.3
+PROBE_EVERY = 10
 
 
 @dataclass
@@ -20,11 +22,24 @@ class Smoothing(Part):
     :param gradient: The moving average, in the parameters' own coordinates
     :param signal: With ``total``, the moving averages whose ratio is the Hessian's trust. They start from zero, so that
         the first batch counts like any other.
+    :param idle: Updates since the Hessian was last worked out
     """
 
     gradient: th.Tensor | None = None
     signal: float = 0.0
     total: float = 0.0
+    idle: int = 0
+
+    @property
+    def trust(self) -> float:
+        return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0
+
+    def thrifty(self, now: Settings) -> Settings:
+        """Where products are dear and the trust is low, the Hessian is only measured, and only now and then."""
+        if now.dear_products and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST:
+            self.idle = (self.idle + 1) % PROBE_EVERY
+            return replace(now, hessian=None) if self.idle else now
+        return now
 
     def model(self, estimate: Estimate, coordinates: Coordinates, now: Settings) -> tuple[CubicModel, float]:
         """The model in ``coordinates``, and the factor by which its Hessian is shrunk."""
@@ -59,4 +74,4 @@ class Smoothing(Part):
             total += float((first + second).square().sum())
         self.signal += (1 - TRUST_DECAY) * (signal - self.signal)
         self.total += (1 - TRUST_DECAY) * (total - self.total)
-        return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0
+        return self.trust

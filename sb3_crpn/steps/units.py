@@ -14,13 +14,14 @@ from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import plain_class
 from sb3_crpn.policies.moments import parts_of
-from sb3_crpn.policies.scaling import is_untrained, scaling_of
+from sb3_crpn.policies.scaling import ActionUnits, is_untrained, scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.steps.divergence import KLMeter
 
 UNITS_KL = 0.01  # the limit on a move of the statistics where the step has none
 MAX_TRIES = 6
+MIN_NOISE = 1e-3  # as a share of half the action range
 WIDE_RADIUS = 4.0
 ZOOM = 3.0
 ZOOM_CORRELATION = 0.7
@@ -44,13 +45,24 @@ class Move:
 
     def take(self, step: th.Tensor, kl: float, limit: float) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
+        floor = _noise_floor(self.actor.policy) if limit < math.inf else None
         self.actor.move(step)
+        if floor is not None and (self.actor.policy.log_std < floor).any():
+            self.actor.policy.log_std.data.clamp_(min=floor)
+            kl = self.meter.so_far()
         if not self._follows:
             return kl
         if limit < math.inf:
             return _follow(self.actor.policy, self.meter, kl, limit)
         _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL)
         return self.meter.so_far()
+
+
+def _noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:
+    """A KL limit is relative to the noise, so steps of that size could shrink it without end."""
+    if not scaling_of(policy).has_gaussian_head:
+        return None
+    return th.minimum(policy.log_std.detach(), (MIN_NOISE * ActionUnits.of(policy).radius).log())
 
 
 def _observe(policy: ActorCriticPolicy, steps: Batch) -> bool:

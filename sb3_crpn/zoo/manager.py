@@ -30,6 +30,10 @@ class _Parser(argparse.ArgumentParser):
     def add_argument(self, *flags: Any, **kwargs: Any) -> argparse.Action:
         if flags[0] in EXTRA_CHOICES:
             kwargs["choices"] = [*kwargs["choices"], EXTRA_CHOICES[flags[0]]]
+        if flags[0] == "--vec-env":
+            super().add_argument(
+                "--act-in-workers", action="store_true", help="Run the policy in Ray's workers (implies --vec-env ray)"
+            )
         return super().add_argument(*flags, **kwargs)
 
 
@@ -46,9 +50,15 @@ class Manager(ExperimentManager):
 
     def __init__(self, *args: Any, **kwargs: Any):
         arguments = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
-        use_ray = arguments.get("vec_env_type") == "ray"
-        if use_ray:
-            del arguments["vec_env_type"]
+        in_workers = getattr(arguments["args"], "act_in_workers", False)
+        if in_workers and arguments["algo"] not in ALGORITHMS:
+            raise ValueError(
+                f"--act-in-workers is for {', '.join(ALGORITHMS)}. Give {arguments['algo']} --vec-env ray instead."
+            )
+        if in_workers:
+            arguments["hyperparams"] = (arguments.get("hyperparams") or {}) | dict(act_in_workers=True)
+        if use_ray := in_workers or arguments.get("vec_env_type") == "ray":
+            arguments.pop("vec_env_type", None)
         config = arguments.get("config") or ""
         if arguments["algo"] in ALGORITHMS and not Path(config).is_file():
             packaged = _packaged(config or f"{arguments['algo']}.yml")
@@ -63,7 +73,7 @@ class Manager(ExperimentManager):
             self.vec_env_class = RayVecEnv  # type: ignore[assignment]
 
     def _calls_for_value_critic(self) -> bool:
-        """Whether the flags, the model to resume or the stored study do. They then keep the entries that they were made for."""
+        """Whether the flags, the model to resume or the stored study do. They keep the entries that they were made for."""
         given = settings.parse(self.custom_hyperparams or {})
         if given.get("critic", "auto") != "auto":
             return given["critic"] == "value"

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_crpn import ACRPN, CRPN
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.acting import _is_plain_mlp, make_sampler
+from sb3_crpn.rollouts.acting import Noise, is_plain_mlp, make_sampler
 from tests.helpers import Hook, Toy, actor_vector, logged
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -180,10 +180,10 @@ def test_the_fast_sampler_draws_from_the_policys_distribution(action_space):
     policy = CRPN("MlpPolicy", Toy(spaces.Box(5, 9, (4,)), action_space), n_steps=64, seed=0, device="cpu").learn(512).policy
     obs = np.tile(np.float32([5, 9, 6, 80]), (40_000, 1))
     fast, reference = (
-        make_sampler(policy, np.random.default_rng(0))(obs),
+        make_sampler(policy, Noise(np.random.default_rng(0)))(obs, None),
         policy.get_distribution(th.as_tensor(obs)).sample().detach().numpy(),
     )
-    assert _is_plain_mlp(policy)
+    assert is_plain_mlp(policy)
     np.testing.assert_allclose([fast.mean(0), fast.std(0)], [reference.mean(0), reference.std(0)], atol=0.04)
 
 

@@ -1,0 +1,122 @@
+"""A policy's distribution of actions: reading it, masking it, and comparing two."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch.distributions import Bernoulli, Categorical, kl_divergence
+from torch.nn.functional import softplus
+
+FORBIDDEN = -1e8  # a logit whose probability is exactly 0, and whose products with 0 stay finite
+
+
+def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
+    """Whether the methods that PPO calls are the user's, so that ``get_distribution`` may not tell the truth."""
+    known = ActorCriticPolicy.__module__, __package__
+    return type(policy).forward.__module__ not in known or type(policy).evaluate_actions.__module__ not in known
+
+
+def as_evaluated(actions: th.Tensor) -> th.Tensor:
+    """Actions from ``forward``, in the shape that ``evaluate_actions`` takes."""
+    return actions.flatten(1) if actions.ndim > 1 else actions
+
+
+@th.no_grad()
+def shows_distribution(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor) -> bool:
+    """Whether ``evaluate_actions`` leaves its distribution in ``action_dist``, as SB3's does and an override need not."""
+    if not has_custom_distribution(policy):
+        return True
+    stale = getattr(policy.action_dist, "distribution", None)
+    log_prob = policy.evaluate_actions(obs, actions)[1]
+    fresh = getattr(policy.action_dist, "distribution", None) is not stale
+    return fresh and th.allclose(policy.action_dist.log_prob(actions), log_prob, rtol=0, atol=1e-6)
+
+
+def distribution_of(
+    policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor | None = None, masks: th.Tensor | None = None
+) -> Distribution:
+    """For a policy that shows its distribution. Any ``actions`` spare a custom policy one pass."""
+    if has_custom_distribution(policy):
+        policy.evaluate_actions(obs, as_evaluated(policy(obs, deterministic=True)[0]) if actions is None else actions)
+        distribution = policy.action_dist
+    else:
+        distribution = policy.get_distribution(obs)
+    if masks is not None:
+        distribution.distribution = _masked(distribution.distribution, masks)
+    return distribution
+
+
+def evaluate(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
+    """Log-probabilities, shape (n,)."""
+    if masks is None and has_custom_distribution(policy):
+        return policy.evaluate_actions(obs, actions)[1]
+    return distribution_of(policy, obs, actions, masks).log_prob(actions)
+
+
+def _masked(distribution: Any, masks: th.Tensor) -> Any:
+    if isinstance(distribution, list):
+        parts = masks.split([each.logits.shape[1] for each in distribution], dim=1)
+        return [_masked(*pair) for pair in zip(distribution, parts, strict=True)]
+    if isinstance(distribution, Bernoulli):
+        logits = th.where(masks[:, 1::2], distribution.logits, FORBIDDEN)
+        return Bernoulli(logits=th.where(masks[:, 0::2], logits, -FORBIDDEN))
+    return Categorical(logits=th.where(masks, distribution.logits, FORBIDDEN))
+
+
+def choice_sizes(space: spaces.Space) -> list[int]:
+    """A mask has an entry for each value of each choice, as in sb3-contrib: two for a bit, and none for a Box."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * space.shape[0]
+    return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
+
+
+def checked_masks(masks: Any, space: spaces.Space, count: int, first: int = 0) -> np.ndarray:
+    """``count`` rows of booleans. ``first`` is the index of the environment that the first is for."""
+    sizes, array = choice_sizes(space), np.asarray(masks)
+    if not sizes or array.size != count * sum(sizes) or not (array.dtype == bool or ((array == 0) | (array == 1)).all()):
+        expected = f"{sum(sizes)} booleans for each of {count} environments" if sizes else "none"
+        raise MaskLayoutError(f"The action masks are {array.dtype} of shape {array.shape}, but {space} takes {expected}.")
+    rows = array.reshape(count, -1).astype(bool)
+    if not (legal := np.logical_or.reduceat(rows, np.cumsum([0, *sizes[:-1]]), axis=1)).all():
+        env, choice = np.argwhere(~legal)[0]
+        where = f" in dimension {choice}" * (len(sizes) > 1)
+        raise MaskError(
+            f"The action mask of environment {first + env} leaves no legal action{where}. "
+            "End the episode in such a state, or keep an action that does nothing legal."
+        )
+    return rows
+
+
+class MaskError(ValueError):
+    """A mask cannot be obeyed."""
+
+
+class MaskLayoutError(MaskError):
+    """Masks are not laid out as sb3-contrib's are."""
+
+
+@th.no_grad()
+def predict_masked(policy: ActorCriticPolicy, observation: Any, deterministic: bool, action_masks: Any) -> np.ndarray:
+    policy.set_training_mode(False)
+    obs, vectorized = policy.obs_to_tensor(observation)
+    count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+    masks = th.as_tensor(checked_masks(action_masks, policy.action_space, count), device=policy.device)
+    if has_custom_distribution(policy) and not shows_distribution(policy, obs, as_evaluated(policy(obs)[0])):
+        raise ValueError(f"{type(policy).__name__} cannot be masked: its evaluate_actions does not use self.action_dist.")
+    actions = distribution_of(policy, obs, masks=masks).get_actions(deterministic).cpu().numpy()
+    return actions if vectorized else actions.squeeze(0)
+
+
+def divergence(old: Any, new: Any) -> th.Tensor:
+    """KL(old || new), summed over the batch. It works on logits, where torch's gives infinity on underflow."""
+    if isinstance(old, list):
+        return th.stack([divergence(*pair) for pair in zip(old, new, strict=True)]).sum()
+    if isinstance(old, Categorical):
+        return th.where(old.probs > 0, old.probs * (old.logits - new.logits), 0.0).sum()
+    if isinstance(old, Bernoulli):
+        return (old.probs * (old.logits - new.logits) - softplus(old.logits) + softplus(new.logits)).sum()
+    return kl_divergence(old, new).sum()

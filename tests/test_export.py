@@ -1,0 +1,35 @@
+import copy
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+from sb3_crpn import CRPN, export_onnx
+from sb3_crpn.rollouts.batch import map_obs
+from tests.helpers import Toy
+
+BOX = spaces.Box(5, 9, (4,), np.float64)
+DICT = spaces.Dict(image=spaces.Box(0, 255, (1, 36, 36), np.uint8), vector=BOX, index=spaces.Discrete(3))
+
+
+@pytest.mark.parametrize(
+    ("policy", "observation_space", "action_space", "masked"),
+    [
+        ("MlpPolicy", BOX, spaces.Box(2, 8, (2, 2)), False),
+        ("MultiInputPolicy", DICT, spaces.Discrete(3), False),
+        ("MlpPolicy", BOX, spaces.MultiDiscrete([2, 3]), True),
+    ],
+)
+def test_onnxruntime_gives_predicts_actions(policy, observation_space, action_space, masked, tmp_path):
+    model = CRPN(policy, Toy(observation_space, action_space), n_steps=32, hessian=None, seed=0).learn(32)
+    model.policy.action_net.weight.data.normal_(0, 0.3)  # so that some actions are clipped
+    export_onnx(model, tmp_path / "policy.onnx", use_masking=masked)
+    obs = map_obs(lambda *rows: np.array(rows), *(observation_space.sample() for _ in range(20)))
+    masks = dict(action_masks=np.tile([False, True, True, False, True], (20, 1))) if masked else {}
+    feed = map_obs(
+        lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, obs if isinstance(obs, dict) else dict(observation=obs)
+    )
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], feed | masks)
+    np.testing.assert_allclose(actions, copy.deepcopy(model.policy).predict(obs, deterministic=True, **masks)[0], atol=1e-4)
+    assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"] and len(np.unique(actions)) > 1
