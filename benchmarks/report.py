@@ -60,7 +60,7 @@ def _interval(values: np.ndarray, digits: int) -> str:
     return f"{values[0]:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
@@ -71,7 +71,7 @@ def returns_table(records: list[Record]) -> str:
     for agent in _names(records, "agent"):
         cpu = " / ".join(f"{runs[agent, task].cpu[0, -1]:.0f}" for task in tasks)
         rows.append([agent, *(_interval(runs[agent, task].final, 0) for task in tasks), cpu])
-    return _table(rows)
+    return table(rows)
 
 
 def _cost_to_reach(runs: Runs, level: np.ndarray, cost: str) -> np.ndarray:
@@ -104,7 +104,7 @@ def speedup_table(records: list[Record]) -> str:
                     ratios.append(_cost_to_reach(peer, level, cost) / _cost_to_reach(ours, level, cost))
                     cells.append(f"{ratios[-1][0]:.2f}" + "\\*" * bool(missed[0]))
                 rows.append([f"{agent}: {unit} to reach {name}", *cells, _interval(gmean(ratios), 2)])
-    return _table(rows)
+    return table(rows)
 
 
 def draw(records: list[Record], path: Path) -> None:

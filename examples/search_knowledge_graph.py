@@ -18,7 +18,12 @@ from pykeen.training import SLCWATrainingLoop
 
 from sb3_crpn.tuning import CubicSampler
 
-SAMPLERS = {"Random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler, "Cubic": CubicSampler}
+SAMPLERS = {
+    "Random": optuna.samplers.RandomSampler,
+    "TPE": optuna.samplers.TPESampler,
+    "Cubic, as published": lambda seed: CubicSampler(seed=seed, **CubicSampler.PAPER_KWARGS),
+    "Cubic": CubicSampler,
+}
 MODELS = {"TransE": TransE, "RotatE": RotatE, "ComplEx": ComplEx}
 POWERS = {"FRO": 2, "NUC": 3, "None": None}
 

@@ -13,7 +13,12 @@ from sklearn.datasets import load_digits
 
 from sb3_crpn.tuning import CubicSampler, suggest_simplex
 
-SAMPLERS = {"Random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler, "Cubic": CubicSampler}
+SAMPLERS = {
+    "Random": optuna.samplers.RandomSampler,
+    "TPE": optuna.samplers.TPESampler,
+    "Cubic, as published": lambda seed: CubicSampler(seed=seed, **CubicSampler.PAPER_KWARGS),
+    "Cubic": CubicSampler,
+}
 
 
 def make_data(noise, seed):

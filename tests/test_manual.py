@@ -45,6 +45,7 @@ def test_links_lead_somewhere(page):
     ("command", "expected"),
     [
         ("humanoid --steps 1", "Return over 10 episodes"),
+        ("job_shop --steps 2 --seeds 1", "MaskablePPO after"),
         ("custom_solver --steps 1", "solver_products"),
         ("saddle --seeds 1 --updates 2 --episodes 20", "REINFORCE: expected return"),
         ("search_feature_masks --trials 11 --seeds 2", "80 inner epochs"),

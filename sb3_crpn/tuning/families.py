@@ -22,16 +22,16 @@ class Softmax:
         weights = np.exp(theta - theta.max())
         return weights / weights.sum()
 
-    def draw(self, theta: np.ndarray, rng: np.random.Generator) -> float:
-        return int((theta + rng.gumbel(size=self.size)).argmax())
+    def draws(self, theta: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
+        return (theta + rng.gumbel(size=(count, self.size))).argmax(1)
 
     def fisher(self, theta: np.ndarray) -> np.ndarray:
         p = self._probabilities(theta)
         return np.diag(p) - np.outer(p, p)
 
-    def derivatives(self, theta: np.ndarray, draw: float) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient and Hessian of ``log p(draw)``."""
-        return (np.arange(self.size) == draw) - self._probabilities(theta), -self.fisher(theta)
+    def derivatives(self, theta: np.ndarray, draws: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient of ``log p`` at each draw, and the weighted sum of its Hessians."""
+        return (np.arange(self.size) == draws[:, None]) - self._probabilities(theta), -weights.sum() * self.fisher(theta)
 
     def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
         return np.maximum(theta + step - (theta + step).max(), -LOGIT_RANGE)
@@ -53,17 +53,17 @@ class Beta:
     def _jacobian(self, theta: np.ndarray) -> np.ndarray:
         return theta if self.logarithmic else np.ones(2)
 
-    def draw(self, theta: np.ndarray, rng: np.random.Generator) -> float:
-        return min(max(rng.beta(theta[0], theta[1]), 1e-9), 1 - 1e-9)
+    def draws(self, theta: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
+        return rng.beta(theta[0], theta[1], count).clip(1e-9, 1 - 1e-9)
 
     def fisher(self, theta: np.ndarray) -> np.ndarray:
         *own, shared = polygamma(1, [*theta, theta.sum()])
         return (np.diag(own) - shared) * np.outer(self._jacobian(theta), self._jacobian(theta))
 
-    def derivatives(self, theta: np.ndarray, draw: float) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient and Hessian of ``log p(draw)``."""
-        score = (np.log([draw, 1 - draw]) - digamma(theta) + digamma(theta.sum())) * self._jacobian(theta)
-        return score, self.logarithmic * np.diag(score) - self.fisher(theta)
+    def derivatives(self, theta: np.ndarray, draws: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient of ``log p`` at each draw, and the weighted sum of its Hessians."""
+        scores = (np.log(np.column_stack([draws, 1 - draws])) - digamma(theta) + digamma(theta.sum())) * self._jacobian(theta)
+        return scores, self.logarithmic * np.diag(weights @ scores) - weights.sum() * self.fisher(theta)
 
     def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
         return np.clip(theta * np.exp(step.clip(-20, 20)) if self.logarithmic else theta + step, *CONCENTRATIONS)

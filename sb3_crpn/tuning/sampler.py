@@ -2,63 +2,101 @@
 
 import math
 import zlib
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.study import Study, StudyDirection
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from sb3_crpn.solvers import CubicSolver, get_solver
 from sb3_crpn.tuning.families import Beta, Family, Softmax
-from sb3_crpn.tuning.spaces import to_value
-from sb3_crpn.tuning.update import Draw, costs_of, cubic_step, estimate, standardized
+from sb3_crpn.tuning.history import PLAN_KEY, History, claims
+from sb3_crpn.tuning.spaces import key_of, n_choices, to_value
+from sb3_crpn.tuning.update import Draws, costs_of, cubic_step, estimate, standardized
+
+if TYPE_CHECKING:
+    from sb3_crpn.tuning.critic import Critic
 
 FORMAT_VERSION = 1
 STATE_KEY = "sb3_crpn:state"
 DRAW_PREFIX = "sb3_crpn:draw:"
-_NUMBER = "number"
+STEP_DRAWS = 256
+CANDIDATES = 64
+MAX_STEPS_AT_ONCE = 16
+ALPHA = 30.0
+
+Thetas = dict[str, list[float]]
 
 
 class CubicSampler(BaseSampler):
     """
-    Draws each hyperparameter from its own distribution, a softmax or a Beta, and after every ``batch_size`` trials
-    moves them all by one cubic-regularized Newton step on the expected objective.
+    Draws each hyperparameter from its own distribution, a softmax or a Beta, and moves them all by cubic-regularized
+    Newton steps on the expected objective.
 
     :param seed: With the trial's number, it decides that trial's draws. Workers may share one.
-    :param batch_size: Trials per update (the paper's K)
-    :param alpha: The weight of the cubic term (the paper's rho). Larger is more cautious.
-    :param norm: The norm of the cubic term: "fisher" or "euclidean"
-    :param normalize_values: Standardize the objective's values in each batch
+    :param critic: With "gp", a Gaussian process stands in for the objective: each trial is followed by a step on its
+        predictions, and the next trial is the draw that it rates best. With None, a step follows each batch of trials, and
+        uses those alone. "auto" is "gp", unless ``batch_size``, ``alpha``, ``norm`` or ``normalize_values`` is given.
+    :param n_startup_trials: How many trials are drawn at random; by default 5 with a critic
+    :param batch_size: Without a critic, trials per update (the paper's K); by default 10
+    :param alpha: The weight of the cubic term (the paper's rho). Larger is more cautious. By default 30 with a critic, else 6.
+    :param norm: The norm of the cubic term: "fisher", the default, or "euclidean"
+    :param normalize_values: Without a critic, standardize the objective's values in each batch, as by default
     :param solver: A solver's name, or an object with ``solve(model, alpha)``
     """
 
     #: The published method. Its ``alpha`` depends on the objective's scale, and the paper gives none.
     PAPER_KWARGS: ClassVar[dict[str, Any]] = dict(norm="euclidean", normalize_values=False)
 
+    # What a sampler that was pickled with a study in format 1 lacks
+    _has_critic = False
+    _n_startup_trials = 0
+
     def __init__(
         self,
         *,
         seed: int | None = None,
-        batch_size: int = 10,
-        alpha: float = 6.0,
-        norm: Literal["fisher", "euclidean"] = "fisher",
-        normalize_values: bool = True,
+        critic: Literal["auto", "gp"] | None = "auto",
+        n_startup_trials: int | None = None,
+        batch_size: int | None = None,
+        alpha: float | None = None,
+        norm: Literal["fisher", "euclidean"] | None = None,
+        normalize_values: bool | None = None,
         solver: str | CubicSolver = "dense",
     ):
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1 + normalize_values:
+        if critic not in ("auto", "gp", None):
+            raise ValueError(f"critic must be 'auto', 'gp' or None, not {critic!r}")
+        if critic == "gp" and (batch_size, normalize_values) != (None, None):
+            raise ValueError("batch_size and normalize_values are for critic=None. Leave them out, or pass critic=None.")
+        self._has_critic = critic == "gp" or (critic == "auto" and (batch_size, alpha, norm, normalize_values) == (None,) * 4)
+        self._n_startup_trials = 5 * self._has_critic if n_startup_trials is None else n_startup_trials
+        self._batch_size = 10 if batch_size is None else batch_size
+        self._alpha = (ALPHA if self._has_critic else 6.0) if alpha is None else alpha
+        self._norm = "fisher" if norm is None else norm
+        self._normalize_values = normalize_values is None or normalize_values
+        if not isinstance(self._batch_size, int | np.integer) or self._batch_size < 1 + self._normalize_values:
             raise ValueError(
                 f"batch_size must be a whole number of at least 2, or 1 without normalize_values, not {batch_size!r}"
             )
-        if not 0 < alpha < math.inf:
+        if not isinstance(self._n_startup_trials, int | np.integer) or self._n_startup_trials < 0:
+            raise ValueError(f"n_startup_trials must be a whole number of at least 0, not {n_startup_trials!r}")
+        if not 0 < self._alpha < math.inf:
             raise ValueError(f"alpha must be positive and finite, not {alpha!r}")
-        if norm not in ("fisher", "euclidean"):
+        if self._norm not in ("fisher", "euclidean"):
             raise ValueError(f"norm must be 'fisher' or 'euclidean', not {norm!r}")
-        self._entropy = np.random.SeedSequence(seed).entropy
-        self._batch_size, self._alpha, self._norm = batch_size, alpha, norm
-        self._normalize_values, self._solver = normalize_values, get_solver(solver)
-        self._cached: tuple[Any, dict[str, list[float]]] = (None, {})
+        self._entropy, self._solver = np.random.SeedSequence(seed).entropy, get_solver(solver)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._prepared: dict[Any, tuple[Thetas, dict[str, float]]] = {}
+        self._history: tuple[Any, History] = None, History()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}  # the draws are independent given theta, so a parameter needs no history to be drawn
@@ -71,78 +109,138 @@ class CubicSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
         self._raise_error_if_multi_objective(study)
-        kind = len(param_distribution.choices) if isinstance(param_distribution, CategoricalDistribution) else _NUMBER
-        key = f"{kind}:{param_name}"
-        theta = self._theta(self._thetas_for(study, trial), key)
-        rng = np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=(trial.number, zlib.crc32(key.encode()))))
-        draw = self._family(key).draw(theta, rng)
-        # Only what is recorded here enters the score, which keeps enqueued and fixed values out of it
-        study._storage.set_trial_system_attr(trial._trial_id, DRAW_PREFIX + key, [theta.tolist(), draw])
+        # The search's distribution is brought up to date once for each trial, whichever thread runs it
+        if (owner := _identity(study, trial)) not in self._prepared:
+            self._prepared[owner] = self._prepare(study, trial)
+        (thetas, plan), key = self._prepared[owner], key_of(param_name, param_distribution)
+        if key in plan:
+            return to_value(param_distribution, plan[key])
+        theta = self._theta(thetas, key)
+        draw = self._family(key).draws(theta, self._rng(trial.number, zlib.crc32(key.encode())), 1).item()
+        if not self._has_critic:  # only what is recorded here enters the score, which keeps enqueued and fixed values out
+            study._storage.set_trial_system_attr(trial._trial_id, DRAW_PREFIX + key, [theta.tolist(), draw])
         return to_value(param_distribution, draw)
 
-    def _family(self, key: str) -> Family:
-        kind = key.partition(":")[0]
-        return Beta(logarithmic=self._norm == "fisher") if kind == _NUMBER else Softmax(int(kind))
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        self._prepared.pop(_identity(study, trial), None)
 
-    def _theta(self, thetas: dict[str, list[float]], key: str) -> np.ndarray:
+    def _rng(self, *place: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=place))
+
+    def _family(self, key: str) -> Family:
+        return Softmax(size) if (size := n_choices(key)) else Beta(logarithmic=self._norm == "fisher")
+
+    def _theta(self, thetas: Thetas, key: str) -> np.ndarray:
         return np.array(thetas[key]) if key in thetas else self._family(key).initial()
 
-    def _thetas_for(self, study: Study, trial: FrozenTrial) -> dict[str, list[float]]:
-        """The search's distribution, brought up to date once for each trial."""
-        cached, owner = self._cached, (study.study_name, trial.number, trial.datetime_start)
-        if cached[0] != owner:
-            cached = self._cached = owner, self._catch_up(study)
-        return cached[1]
-
-    def _catch_up(self, study: Study) -> dict[str, list[float]]:
-        """
-        Apply the updates that finished trials allow. The state names the trials it has used: all those under ``seen``,
-        except ``pending``. So if two workers write at once, the trials of the lost write are used again, and only once.
-        """
-        storage, study_id = study._storage, study._study_id
-        state = storage.get_study_system_attrs(study_id).get(STATE_KEY) or dict(
-            version=FORMAT_VERSION, seen=0, pending=[], thetas={}
-        )
+    def _prepare(self, study: Study, trial: FrozenTrial) -> tuple[Thetas, dict[str, float]]:
+        """The distribution for this trial, and the draws that the critic has chosen for it."""
+        state = study._storage.get_study_system_attrs(study._study_id).get(STATE_KEY)
+        state = state or dict(version=FORMAT_VERSION, seen=0, pending=[], thetas={})
         if state["version"] > FORMAT_VERSION:
             raise ValueError(
                 f"This study's sampler state has format {state['version']}, from a newer sb3-crpn. Upgrade sb3-crpn."
             )
-        trials = storage.get_all_trials(study_id, deepcopy=False)
-        unused = [trials[number] for number in (*state["pending"], *range(state["seen"], len(trials)))]
-        ready = [
-            trial
-            for trial in unused
-            if trial.state.is_finished() and any(k.startswith(DRAW_PREFIX) for k in trial.system_attrs)
-        ]
-        thetas, size = state["thetas"], self._batch_size
-        if len(ready) < size:
-            return thetas
-        while len(ready) >= size:
-            thetas, ready = self._updated(thetas, ready[:size], study.direction), ready[size:]
-        pending = sorted(trial.number for trial in [*ready, *(trial for trial in unused if not trial.state.is_finished())])
-        storage.set_study_system_attr(
-            study_id, STATE_KEY, dict(version=FORMAT_VERSION, seen=len(trials), pending=pending, thetas=thetas)
-        )
-        return thetas
+        trials = study._storage.get_all_trials(study._study_id, deepcopy=False)
+        finished = [each for each in trials if each.state.is_finished() and each.params]
+        if len(finished) < self._n_startup_trials:
+            return {}, {}
+        sign = -1.0 if study.direction == StudyDirection.MAXIMIZE else 1.0
+        if not self._has_critic:
+            return _catch_up(
+                study, state, trials, self._batch_size, _has_draws, lambda *args: self._on_trials(*args, sign)
+            ), {}
 
-    def _updated(
-        self, thetas: dict[str, list[float]], batch: list[FrozenTrial], direction: StudyDirection
-    ) -> dict[str, list[float]]:
-        draws = [_draws_of(trial) for trial in batch]
-        costs = costs_of(batch, -1.0 if direction == StudyDirection.MAXIMIZE else 1.0)
-        families = {key: self._family(key) for key in sorted(set().union(*draws))}
+        from sb3_crpn.tuning.critic import Critic
+
+        if (remembered := self._history)[0] != _identity(study, trials[0]):
+            remembered = self._history = _identity(study, trials[0]), History()
+        history = remembered[1]
+        if not (finished := [each for each in finished if history.setting_of(each)]):
+            return state["thetas"], {}
+        whole = np.array([each.state == TrialState.COMPLETE for each in finished])
+        critic = Critic([history.setting_of(each) for each in finished], costs_of(finished, sign), whole)
+        latest = {each.number for each in finished[-MAX_STEPS_AT_ONCE:]}
+        thetas = _catch_up(
+            study, state, trials, 1, lambda each: each.number in latest, lambda *args: self._on_critic(*args, critic)
+        )
+        return thetas, self._plan(study, trial, thetas, critic, history)
+
+    def _on_trials(self, thetas: Thetas, batch: list[FrozenTrial], sign: float) -> Thetas:
+        draws: dict[str, list[Draws]] = {}
+        for row, trial in enumerate(batch):
+            for name in filter(lambda name: name.startswith(DRAW_PREFIX), trial.system_attrs):
+                theta, value = trial.system_attrs[name]
+                draws.setdefault(name.removeprefix(DRAW_PREFIX), []).append(Draws(*map(np.array, (theta, [row], [value]))))
+        costs = costs_of(batch, sign)
+        return self._stepped(thetas, draws, standardized(costs) if self._normalize_values else costs)
+
+    def _on_critic(self, thetas: Thetas, batch: list[FrozenTrial], critic: "Critic") -> Thetas:
+        table = critic.asked_for(self._table(thetas, critic.keys, self._rng(batch[0].number, 0, 0), STEP_DRAWS))
+        draws = {
+            key: [Draws(self._theta(thetas, key), rows := np.isfinite(column).nonzero()[0], column[rows])]
+            for key, column in zip(critic.keys, table.T, strict=True)
+        }
+        return self._stepped(thetas, draws, standardized(critic.costs(table)))
+
+    def _table(self, thetas: Thetas, keys: list[str], rng: np.random.Generator, count: int) -> np.ndarray:
+        return np.column_stack([self._family(key).draws(self._theta(thetas, key), rng, count) for key in keys]).astype(float)
+
+    def _stepped(self, thetas: Thetas, draws: dict[str, list[Draws]], costs: np.ndarray) -> Thetas:
+        families = {key: self._family(key) for key in sorted(draws)}
         current = {key: self._theta(thetas, key) for key in families}
-        gradient, hessian = estimate(families, draws, standardized(costs) if self._normalize_values else costs)
         fishers = [families[key].fisher(theta) for key, theta in current.items()] if self._norm == "fisher" else None
-        step = cubic_step(gradient, hessian, fishers, self._alpha, self._solver)
+        step = cubic_step(*estimate(families, draws, costs), fishers, self._alpha, self._solver)
         parts = np.split(step, np.cumsum([len(theta) for theta in current.values()])[:-1])
         return thetas | {
             key: families[key].moved(current[key], part).tolist() for key, part in zip(current, parts, strict=True)
         }
 
+    def _plan(self, study: Study, trial: FrozenTrial, thetas: Thetas, critic: "Critic", history: History) -> dict[str, float]:
+        """The best-rated draw that is new. If the distribution has run out of those, a uniform one."""
+        storage, rng, fallback = study._storage, self._rng(trial.number, 0, 1), None
+        for source in (thetas, {}):
+            table = critic.asked_for(self._table(source, critic.keys, rng, CANDIDATES))
+            for row in table[critic.costs(table).argsort(kind="stable")]:
+                setting = history.on_grids(critic.keys, row)
+                fallback = fallback or setting
+                if frozenset(setting.items()) in history.tried:
+                    continue
+                # Claim first and look afterwards: of two workers with one setting, at least one then sees the other
+                storage.set_trial_system_attr(trial._trial_id, PLAN_KEY, setting)
+                recent = storage.get_all_trials(study._study_id, deepcopy=False)
+                if setting not in claims(recent, besides=trial.number):
+                    return setting
+        return fallback or {}
 
-def _draws_of(trial: FrozenTrial) -> dict[str, Draw]:
-    records = {
-        key.removeprefix(DRAW_PREFIX): value for key, value in trial.system_attrs.items() if key.startswith(DRAW_PREFIX)
-    }
-    return {key: Draw(np.array(theta), value) for key, (theta, value) in records.items()}
+
+def _identity(study: Study, trial: FrozenTrial) -> tuple[Any, ...]:
+    return study.study_name, trial.number, trial.datetime_start
+
+
+def _has_draws(trial: FrozenTrial) -> bool:
+    return any(name.startswith(DRAW_PREFIX) for name in trial.system_attrs)
+
+
+def _catch_up(
+    study: Study,
+    state: dict[str, Any],
+    trials: list[FrozenTrial],
+    size: int,
+    usable: Callable[[FrozenTrial], bool],
+    update: Callable[[Thetas, list[FrozenTrial]], Thetas],
+) -> Thetas:
+    """
+    Apply the updates that finished trials allow. The state names the trials it has used: all those under ``seen``,
+    except ``pending``. So if two workers write at once, the trials of the lost write are used again, and only once.
+    """
+    unused = [trials[number] for number in (*state["pending"], *range(state["seen"], len(trials)))]
+    thetas, ready = state["thetas"], [trial for trial in unused if trial.state.is_finished() and usable(trial)]
+    if len(ready) < size:
+        return thetas
+    while len(ready) >= size:
+        thetas, ready = update(thetas, ready[:size]), ready[size:]
+    pending = sorted(trial.number for trial in [*ready, *(trial for trial in unused if not trial.state.is_finished())])
+    state = dict(version=FORMAT_VERSION, seen=len(trials), pending=pending, thetas=thetas)
+    study._storage.set_study_system_attr(study._study_id, STATE_KEY, state)
+    return thetas

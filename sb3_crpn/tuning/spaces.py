@@ -6,21 +6,45 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import BaseTrial
 
+NUMBER = "number"
+
+
+def key_of(name: str, distribution: BaseDistribution) -> str:
+    """What a parameter is stored under: one whose number of choices changes is another parameter."""
+    return f"{len(distribution.choices) if isinstance(distribution, CategoricalDistribution) else NUMBER}:{name}"
+
+
+def n_choices(key: str) -> int:
+    """0 for a number."""
+    return 0 if (kind := key.partition(":")[0]) == NUMBER else int(kind)
+
+
+def _ends(distribution: FloatDistribution | IntDistribution) -> tuple[float, float]:
+    margin = (distribution.step or 0) / 2  # gives the two end values their full share
+    start, end = distribution.low - margin, distribution.high + margin
+    return (math.log(start), math.log(end)) if distribution.log else (start, end)
+
 
 def to_value(distribution: BaseDistribution, draw: float) -> Any:
     """``draw`` is a choice's index, or a position from 0 to 1 along the range."""
     if isinstance(distribution, CategoricalDistribution):
         return distribution.choices[int(draw)]
     assert isinstance(distribution, FloatDistribution | IntDistribution)
-    low, high, step = distribution.low, distribution.high, distribution.step
-    margin = (step or 0) / 2  # gives the two end values their full share
-    start, end = low - margin, high + margin
-    value = (
-        math.exp((1 - draw) * math.log(start) + draw * math.log(end)) if distribution.log else (1 - draw) * start + draw * end
-    )
+    low, high, step, (start, end) = distribution.low, distribution.high, distribution.step, _ends(distribution)
+    value = (1 - draw) * start + draw * end
+    value = math.exp(value) if distribution.log else value
     if step:
         value = low + round((value - low) / step) * step
     return min(max(value, low), high)
+
+
+def to_draw(distribution: BaseDistribution, value: Any) -> float:
+    """The inverse of ``to_value``. On a grid it gives the value's own position, which is the same for all draws of it."""
+    if isinstance(distribution, CategoricalDistribution):
+        return distribution.to_internal_repr(value)
+    assert isinstance(distribution, FloatDistribution | IntDistribution)
+    start, end = _ends(distribution)
+    return ((math.log(value) if distribution.log else value) / 2 - start / 2) / (end / 2 - start / 2)
 
 
 def suggest_simplex(trial: BaseTrial, name: str, size: int) -> list[float]:

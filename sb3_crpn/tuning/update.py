@@ -14,11 +14,16 @@ from sb3_crpn.tuning.families import Family
 DAMPING = 0.01
 
 
-class Draw(NamedTuple):
-    """A value, and the theta it was drawn with: with parallel workers, that may be some rounds old."""
+class Draws(NamedTuple):
+    """
+    One parameter's values in some of a batch's trials.
+
+    :param theta: What they were drawn with: with parallel workers, that may be some rounds old
+    """
 
     theta: np.ndarray
-    value: float
+    rows: np.ndarray
+    values: np.ndarray
 
 
 def costs_of(trials: Sequence[FrozenTrial], sign: float) -> np.ndarray:
@@ -43,7 +48,7 @@ def standardized(costs: np.ndarray) -> np.ndarray:
 
 
 def estimate(
-    families: Mapping[str, Family], draws: Sequence[Mapping[str, Draw]], costs: np.ndarray
+    families: Mapping[str, Family], draws: Mapping[str, Sequence[Draws]], costs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """
     ``g = mean(f score)`` and ``B = mean(f (score score^T + hess log p))``, over the families' thetas in a row.
@@ -52,12 +57,11 @@ def estimate(
     scores, blocks = [], []
     for name, family in families.items():
         size = len(family.initial())
-        scores.append(np.zeros((len(draws), size)))
+        scores.append(np.zeros((len(costs), size)))
         blocks.append(np.zeros((size, size)))
-        for row, (drawn, cost) in enumerate(zip(draws, costs, strict=True)):
-            if name in drawn:
-                scores[-1][row], curvature = family.derivatives(*drawn[name])
-                blocks[-1] += cost * curvature
+        for theta, rows, values in draws[name]:
+            scores[-1][rows], curvature = family.derivatives(theta, values, costs[rows])
+            blocks[-1] += curvature
     score = np.hstack(scores)
     return costs @ score / len(costs), ((costs * score.T) @ score + block_diag(*blocks)) / len(costs)
 

@@ -117,4 +117,6 @@ class Manager(ExperimentManager):
         return hyperparams if self.algo in ALGORITHMS else super()._preprocess_schedules(hyperparams)
 
     def _create_sampler(self, sampler_method: str) -> BaseSampler:
-        return CubicSampler(seed=self.seed) if sampler_method == "cubic" else super()._create_sampler(sampler_method)
+        if sampler_method == "cubic":
+            return CubicSampler(seed=self.seed, n_startup_trials=self.n_startup_trials)
+        return super()._create_sampler(sampler_method)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -11,9 +12,10 @@ import ray
 from gymnasium import spaces
 from ray.cluster_utils import Cluster
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor, load_results
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks.loopback import is_isolated
 from sb3_crpn import CRPN
@@ -84,11 +86,59 @@ def test_a_local_ray_keeps_the_contract_and_leaves_no_process(tmp_path):
     assert_all_end(processes)
 
 
+def test_acting_in_workers(tmp_path):
+    """One test, since each worker takes seconds to start. Two threads start Ray at once, as under the Zoo's --n-jobs."""
+
+    class Fragile(Toy):
+        faults = ()
+
+        def step(self, action):
+            if self.faults:
+                fault, *self.faults = self.faults
+                if fault == "raise":
+                    raise ZeroDivisionError("the simulator's own")
+                return super().step(action)[0], np.nan, False, False, {}
+            return super().step(action)
+
+    envs, makers = {}, [lambda n=n: Monitor(Fragile(length=n, truncate=n == 3)) for n in (2, 3, 7)]
+    threads = [threading.Thread(target=lambda n=n: envs.update({n: RayVecEnv(makers, n)})) for n in (1, 2)]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    try:
+        for policy, settings in [
+            ("MlpPolicy", dict(n_steps=8)),
+            ("SoftmaxMlpPolicy", dict(n_steps=8, critic="value")),
+            ("MlpPolicy", dict(n_episodes=5)),
+        ]:
+            before = sum(envs[2].get_attr("total"))
+            one, two = (CRPN(policy, envs[n], act_in_workers=True, seed=0, **settings).learn(48) for n in (1, 2))
+            assert same(state_of(one), state_of(two)) and sum(envs[2].get_attr("total")) - before == two.num_timesteps
+        assert two.num_timesteps == 3 * 17 and [episode["l"] for episode in two.ep_info_buffer].count(7) == 3
+
+        model = CRPN("MlpPolicy", envs[2], n_steps=8, act_in_workers=True, critic="value")
+        model.learn(48, CheckpointCallback(8, str(tmp_path)))
+        assert len(list(tmp_path.glob("*.zip"))) == 2 and len(model.rollout_buffer.unfinished) == 3 + 2
+        envs[2].env_method("set_wrapper_attr", "faults", ["raise"], indices=2)
+        with pytest.warns(UserWarning, match="ZeroDivisionError.*collected again"):
+            assert model.learn(24)._n_updates == 3
+        for faults, error, message in [(["raise"] * 9, ZeroDivisionError, "own"), (["nan"], ValueError, "environment 2")]:
+            envs[2].env_method("set_wrapper_attr", "faults", faults, indices=2)
+            with pytest.raises(error, match=message):
+                model.learn(24)
+            model.save(tmp_path / "model")
+        with pytest.raises(ValueError, match="cannot use VecNormalize"):
+            CRPN("MlpPolicy", VecNormalize(envs[2]), act_in_workers=True)
+    finally:
+        for env in envs.values():
+            env.close()
+
+
 def test_on_two_nodes_a_killed_worker_is_an_error_that_training_survives(tmp_path, monkeypatch):
     node = dict(num_cpus=1, object_store_memory=100 * 2**20)
     cluster = Cluster(initialize_head=True, head_node_args=node | dict(include_dashboard=False))
     try:
-        cluster.add_node(**node)
+        second = cluster.add_node(**node)
         ray.init(cluster.address)
         cluster.wait_for_nodes()
         env = on_ray(4)
@@ -106,15 +156,25 @@ def test_on_two_nodes_a_killed_worker_is_an_error_that_training_survives(tmp_pat
         resumed = CRPN.load(tmp_path / "model", DummyVecEnv([make_probe] * 4))
         assert resumed.learn(32, reset_num_timesteps=False)._n_updates == 2
 
+        env, killed = on_ray(4), []
+        assert len({node for _, node in env.env_method("whereabouts")}) == 2
+        model = CRPN("MultiInputPolicy", env, n_steps=8, act_in_workers=True)
+        with pytest.warns(UserWarning, match="died, and was replaced"):
+            model.learn(96, Hook(rollout_end=lambda _: killed or killed.append(cluster.remove_node(second))))
+        assert model._n_updates == 3 and len({node for _, node in env.env_method("whereabouts")}) == 1
+        env.close()
+
         monkeypatch.chdir(tmp_path)
-        command = "sb3-crpn train --algo crpn --env CartPole-v1 -n 64 --eval-freq -1 --vec-env ray -params n_envs:2"
-        monkeypatch.setattr(sys, "argv", command.split())
         started, start = [], RayVecEnv.__init__
         monkeypatch.setattr(
             RayVecEnv, "__init__", lambda self, env_fns: started.append(len(env_fns)) or start(self, env_fns, 1)
         )
-        cli.main()
-        assert started == [2] and len(load_results("logs/crpn/CartPole-v1_1")) > 0
+        for run, flag in enumerate(["--vec-env ray", "--act-in-workers"], start=1):
+            command = f"sb3-crpn train --algo crpn --env CartPole-v1 -n 64 --eval-freq -1 {flag} -params n_envs:2"
+            monkeypatch.setattr(sys, "argv", command.split())
+            cli.main()
+            assert started == [2] * run and len(load_results(f"logs/crpn/CartPole-v1_{run}")) > 0
+        assert CRPN.load("logs/crpn/CartPole-v1_2/CartPole-v1.zip").act_in_workers
     finally:
         ray.shutdown()
         cluster.shutdown()

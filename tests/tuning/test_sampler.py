@@ -12,11 +12,13 @@ import torch as th
 from optuna.testing import pytest_samplers
 from optuna.trial import TrialState, create_trial
 from scipy import stats
+from sklearn.gaussian_process import GaussianProcessRegressor
 
 from sb3_crpn.tuning import CubicSampler, suggest_simplex
+from sb3_crpn.tuning.critic import Critic
 from sb3_crpn.tuning.families import Beta, Softmax
 from sb3_crpn.tuning.sampler import DRAW_PREFIX, STATE_KEY
-from sb3_crpn.tuning.update import Draw, costs_of, estimate
+from sb3_crpn.tuning.update import Draws, costs_of, estimate
 from tests.helpers import ROOT
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -26,13 +28,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalW
 class TestOptunasOwnCases(
     pytest_samplers.BasicSamplerTestCase, pytest_samplers.RelativeSamplerTestCase, pytest_samplers.SingleOnlySamplerTestCase
 ):
-    @pytest.fixture(params=[{}, CubicSampler.PAPER_KWARGS])
+    @pytest.fixture(params=[dict(n_startup_trials=1), dict(batch_size=3), dict(batch_size=3, **CubicSampler.PAPER_KWARGS)])
     def sampler(self, request):
-        return lambda: CubicSampler(seed=0, batch_size=3, **request.param)
+        return lambda: CubicSampler(seed=0, **request.param)
 
 
 def run(objective, n_trials, direction="minimize", storage=None, **kwargs):
-    sampler = CubicSampler(**dict(seed=0) | kwargs)
+    sampler = CubicSampler(**dict(seed=0, critic=None) | kwargs)
     study = optuna.create_study(direction=direction, sampler=sampler, storage=storage, study_name="s", load_if_exists=True)
     study.optimize(objective, n_trials=n_trials, catch=(RuntimeError,))
     return study
@@ -56,11 +58,13 @@ def test_gradient_and_hessian_match_enumeration_of_a_conditional_space():
     def expected_value(theta):
         return theta[:3].softmax(0) @ table @ theta[3:].softmax(0)
 
-    a, b, draws, costs = theta[:3].numpy(), theta[3:].numpy(), [], []
-    for i, j in itertools.product(range(3), range(2)):
-        draws.append({"a": Draw(a, i)} | ({"b": Draw(b, j)} if i else {}))
-        costs.append(6 * theta[:3].softmax(0)[i] * theta[3:].softmax(0)[j] * table[i, j])
-    gradient, hessian = estimate({"a": Softmax(3), "b": Softmax(2)}, draws, np.array(costs))
+    first, second = np.array(list(itertools.product(range(3), range(2)))).T
+    draws = {
+        "a": [Draws(theta[:3].numpy(), np.arange(6), first)],
+        "b": [Draws(theta[3:].numpy(), np.arange(2, 6), second[2:])],
+    }
+    costs = 6 * theta[:3].softmax(0)[first] * theta[3:].softmax(0)[second] * table[first, second]
+    gradient, hessian = estimate({"a": Softmax(3), "b": Softmax(2)}, draws, costs.numpy())
     np.testing.assert_allclose(gradient, th.autograd.functional.jacobian(expected_value, theta), atol=1e-12)
     np.testing.assert_allclose(hessian, th.autograd.functional.hessian(expected_value, theta), atol=1e-12)
 
@@ -73,7 +77,7 @@ def test_beta_derivatives_match_autograd(logarithmic):
         return th.distributions.Beta(*(x.exp() if logarithmic else x)).log_prob(th.tensor(0.25, dtype=th.float64))
 
     point = theta.log() if logarithmic else theta
-    score, hessian = Beta(logarithmic).derivatives(theta.numpy(), 0.25)
+    (score,), hessian = Beta(logarithmic).derivatives(theta.numpy(), np.array([0.25]), np.ones(1))
     np.testing.assert_allclose(score, th.autograd.functional.jacobian(log_density, point), atol=1e-8)
     np.testing.assert_allclose(hessian, th.autograd.functional.hessian(log_density, point), atol=1e-6)
 
@@ -131,7 +135,7 @@ def test_short_trials_inform_the_update_but_a_pruned_one_never_looks_good():
 
 
 def test_enqueued_and_fixed_values_stay_out_of_the_score():
-    study = optuna.create_study(sampler=optuna.samplers.PartialFixedSampler({"fixed": 0.5}, CubicSampler(seed=0)))
+    study = optuna.create_study(sampler=optuna.samplers.PartialFixedSampler({"fixed": 0.5}, CubicSampler(seed=0, critic=None)))
     for _ in range(11):
         study.enqueue_trial({"enqueued": 0.9})
     study.optimize(lambda trial: sum(trial.suggest_float(name, 0, 1) for name in ("fixed", "enqueued", "free")), 11)
@@ -145,15 +149,16 @@ def test_hyperband_and_threads_share_one_search():
             raise optuna.TrialPruned
         return value
 
-    study = optuna.create_study(sampler=CubicSampler(seed=0), pruner=optuna.pruners.HyperbandPruner(1, 9))
+    study = optuna.create_study(sampler=CubicSampler(seed=0, critic=None), pruner=optuna.pruners.HyperbandPruner(1, 9))
     study.optimize(objective, 60, n_jobs=2)
     assert state(study)["seen"] - len(state(study)["pending"]) == 50
 
 
-def test_a_resumed_study_is_the_same_study(tmp_path):
+@pytest.mark.parametrize("critic", [None, "gp"])
+def test_a_resumed_study_is_the_same_study(critic, tmp_path):
     url = f"sqlite:///{tmp_path}/study.db"
-    run(bowl, 14, storage=url)
-    resumed, whole = run(bowl, 11, storage=url), run(bowl, 25)
+    run(bowl, 14, storage=url, critic=critic)
+    resumed, whole = run(bowl, 11, storage=url, critic=critic), run(bowl, 25, critic=critic)
     assert [trial.params for trial in resumed.trials] == [trial.params for trial in whole.trials]
     assert json.loads(json.dumps(state(resumed))) == state(pickle.loads(pickle.dumps(whole)))
 
@@ -168,7 +173,7 @@ def objective(trial):
     if trial.number == 15:
         os.kill(os.getpid(), signal.SIGKILL)
     return x
-optuna.load_study(study_name="s", storage=storage, sampler=CubicSampler(seed=0)).optimize(objective, 40)
+optuna.load_study(study_name="s", storage=storage, sampler=CubicSampler(seed=0, critic=None)).optimize(objective, 40)
 """
 
 
@@ -201,6 +206,76 @@ def test_a_newer_state_and_bad_settings_are_refused():
     study._storage.set_study_system_attr(study._study_id, STATE_KEY, {"version": 2})
     with pytest.raises(ValueError, match="Upgrade sb3-crpn"):
         study.optimize(bowl, 1)
-    for name, value in dict(batch_size=1, alpha=0, norm="l2", solver="exact").items():
+    for name, value in dict(batch_size=1, alpha=0, norm="l2", solver="exact", critic="tpe", n_startup_trials=-1).items():
         with pytest.raises(ValueError, match=name):
             CubicSampler(**{name: value})
+
+
+@pytest.mark.parametrize("setting", [dict(batch_size=10), dict(alpha=6), dict(norm="fisher"), dict(normalize_values=True)])
+def test_a_step_setting_keeps_the_sampler_without_a_critic(setting):
+    plain, kept = run(bowl, 22), run(bowl, 22, critic="auto", **setting)
+    assert [trial.params for trial in kept.trials] == [trial.params for trial in plain.trials]
+
+
+def test_the_critic_needs_few_trials_in_either_direction():
+    down, up = run(bowl, 40, critic="auto"), run(lambda trial: -bowl(trial), 40, "maximize", critic="auto")
+    assert down.best_value < 0.1 and [trial.value for trial in down.trials] == [-trial.value for trial in up.trials]
+
+
+@pytest.mark.parametrize("trouble", ["fail", "prune", math.inf, 1e300, -1e300, "noise"])
+def test_wild_values_do_not_blind_the_critic(trouble):
+    rng = np.random.default_rng(0)
+
+    def objective(trial):
+        distance = abs(trial.suggest_float("x", 0, 1) - 0.7) + abs(trial.suggest_float("y", 0, 1) - 0.2)
+        if trouble == "noise":
+            return distance + rng.normal(0, 0.15)
+        if trial.number not in (2, 9):
+            return distance
+        if isinstance(trouble, str):
+            raise optuna.TrialPruned if trouble == "prune" else RuntimeError
+        return trouble
+
+    last = run(objective, 50, critic="gp").trials[-10:]
+    assert np.median([abs(trial.params["x"] - 0.7) + abs(trial.params["y"] - 0.2) for trial in last]) < 0.2
+
+
+def test_no_setting_is_drawn_twice_by_trials_that_run_at_once_or_in_turn():
+    def objective(trial):
+        return trial.suggest_int("a", 0, 9) + trial.suggest_categorical("b", range(8))
+
+    study = run(objective, 12, critic="gp")
+    for trial in [study.ask() for _ in range(8)]:
+        study.sampler = CubicSampler(seed=0)  # as another worker's
+        objective(trial)
+    settings = [tuple(trial.params.values()) for trial in study.trials]
+    assert len(set(settings[5:]) - set(settings[:5])) == 15
+
+
+def test_the_critic_knows_which_parameters_a_branch_asks_for():
+    settings = [{"2:kind": 0, "number:x": 0.3}, {"2:kind": 1, "number:y": 0.6}] * 3
+    critic = Critic(settings, np.arange(6.0), np.ones(6, bool))
+    np.testing.assert_equal(critic.asked_for(np.array([[0, 0.1, 0.2], [1, 0.1, 0.2]])), [[0, 0.1, np.nan], [1, np.nan, 0.2]])
+
+
+def test_startup_trials_are_random_and_a_long_study_is_cut_down(monkeypatch):
+    sizes, fit = [], GaussianProcessRegressor.fit
+    monkeypatch.setattr(GaussianProcessRegressor, "fit", lambda self, x, y: sizes.append(len(x)) or fit(self, x, y))
+    study = run(lambda trial: trial.suggest_float("x", 0, 1), 400, critic="gp", n_startup_trials=400)
+    assert not sizes and stats.kstest([trial.value for trial in study.trials], "uniform").pvalue > 0.01
+    study.optimize(lambda trial: trial.suggest_float("x", 0, 1), 1)
+    assert max(sizes) == 256 and study.trials[-1].value < 0.05
+
+
+def test_a_format_1_study_resumes_with_the_critic_and_its_pickled_sampler_without(tmp_path):
+    (tmp_path / "study.log").write_bytes((ROOT / "tests/data/format_1/study.log").read_bytes())
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    stored = optuna.load_study(study_name="s", storage=storage).best_value
+    study = run(bowl, 20, storage=storage, critic="auto")
+    assert study.best_value < stored / 2 and state(study)["seen"] == len(study.trials) == 32
+    pickled = pickle.loads((ROOT / "tests/data/format_1/sampler.pkl").read_bytes())
+    study = optuna.create_study(sampler=pickled)
+    study.optimize(bowl, 25)
+    assert [trial.value for trial in study.trials] == pytest.approx(
+        json.loads((ROOT / "tests/data/format_1/sampler.json").read_text())
+    )
