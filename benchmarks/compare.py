@@ -1,57 +1,77 @@
-"""Learning speed beside PPO and TRPO. Trains what benchmarks/results lacks, then prints the tables and draws the pictures."""
+"""Learning speed beside other algorithms. Trains what benchmarks/results lacks, then prints the tables and draws the picture."""
 
 import argparse
 from itertools import product
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks import report
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.training import OURS, train
+from sb3_crpn.algorithms.defaults import DEFAULTS_VERSION
 
 SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under 1,000
-MUJOCO = ["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"]
-OTHERS = {
-    "CartPole-v1": 30_000,
-    "Acrobot-v1": 30_000,
-    "Pendulum-v1": 50_000,
-    "Reacher-v5": 30_000,
-    "InvertedDoublePendulum-v5": 30_000,
-}
+MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
+UNTUNED = {"Swimmer-v5": 40_000, "Reacher-v5": 20_000, "BipedalWalker-v3": 40_000}
+SAC_CPU_FACTOR = 3
 
 
-def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int = 8) -> list[Record]:
-    return [dict(agent=a, task=t, seed=s, steps=tasks[t], n_envs=n_envs) for s, t, a in product(seeds, tasks, agents)]
+def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int = 1, **settings: Any) -> list[Record]:
+    return [
+        dict(agent=agent, task=task, seed=seed, steps=tasks[task], n_envs=n_envs, **settings)
+        | (dict(version=DEFAULTS_VERSION) if agent in OURS else {})
+        for seed, task, agent in product(seeds, tasks, agents)
+    ]
 
 
 SUITES = {
-    "mujoco": grid(["CRPN", "ACRPN", "PPO", "TRPO", "TRPO, matched"], dict.fromkeys(MUJOCO, 200_000), SEEDS),
-    "ablation": grid(list(OURS)[1:], {"HalfCheetah-v4": 200_000, "Reacher-v5": 40_000, "CartPole-v1": 24_000}, SEEDS),
-    "others": grid(["CRPN", "PPO, no wrapper"], OTHERS, SEEDS[:3], n_envs=1),
-    "humanoid": grid(["ACRPN, Zoo settings"], {"Humanoid-v4": 1_000_000}, SEEDS[:3]),
+    "mujoco": grid(["CRPN"], MUJOCO, SEEDS) + grid(["PPO", "TRPO", "TRPO, matched"], MUJOCO, SEEDS, n_envs=8),
+    "classic": grid(["CRPN"], {"Pendulum-v1": 20_000, "MountainCarContinuous-v0": 20_000}, SEEDS[:3]),
+    "value": grid(["CRPN, value critic"], {"Humanoid-v4": 200_000}, SEEDS[:2], n_envs=8),
+    "untuned": grid(["CRPN", "CRPN, value critic"], UNTUNED, SEEDS[:2]),
+    "ablation": grid(["CRPN", "CRPN, no Hessian"], MUJOCO, SEEDS),
+    "target_kl": [
+        job
+        for target_kl in (0.1, 1.0, 10.0)
+        for job in grid(["CRPN", "CRPN, no Hessian"], {"HalfCheetah-v4": 30_000}, SEEDS[:3], target_kl=target_kl, alpha=0.1)
+    ],
+    "long": grid(["CRPN"], {"Walker2d-v4": 1_000_000, "Humanoid-v4": 1_000_000}, SEEDS[:2]),
+    "sac": grid(["SAC", "SBX's SAC"], MUJOCO, SEEDS[:2]),  # the second needs `pip install sbx-rl`
 }
+
+
+def with_cpu_limit(job: Record, done: list[Record]) -> Record:
+    """SAC is stopped at a multiple of our CPU seconds on the same task."""
+    ours = select(done, agent="CRPN", task=job["task"], steps=job["steps"], version=DEFAULTS_VERSION)
+    return (
+        job | dict(max_cpu=round(SAC_CPU_FACTOR * np.mean([run["cpu"][-1] for run in ours])))
+        if "SAC" in job["agent"] and ours
+        else job
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["mujoco", "classic", "value", "untuned", "target_kl"])
     parser.add_argument("--quick", action="store_true", help="two seeds of 16,000 steps on Hopper, written to logs/")
-    parser.add_argument("--no-train", action="store_true", help="report on the agents whose runs are all recorded")
+    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     results, images = (Path("logs"), Path("logs")) if args.quick else (RESULTS, RESULTS.parents[1] / "docs/images")
     for suite in ["mujoco"] if args.quick else args.suites:
-        jobs = SUITES[suite]
-        if args.quick:
-            jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == MUJOCO[0] and job["seed"] in SEEDS[:2]]
         done = read(results / "training.jsonl")
-        unfinished = {job["agent"] for job in jobs if args.no_train and not select(done, **job)}
-        if unfinished:
-            print(f"\n{suite}: left out for lack of runs, as is any comparison: {'; '.join(sorted(unfinished))}")
-            if not (jobs := [job for job in jobs if job["agent"] not in unfinished]):
-                continue
-        records = run_missing(train, jobs, results / "training.jsonl", args.workers)
-        print(f"\n## {suite}\n\n{report.returns_table(records)}")
-        if suite == "mujoco" and not unfinished:  # the comparison needs every agent
+        jobs = [with_cpu_limit(job, done) for job in SUITES[suite]]
+        if args.quick:
+            jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == "Hopper-v4" and job["seed"] in SEEDS[:2]]
+        recorded = [job for job in jobs if select(done, **job)] if args.no_train else jobs
+        print(f"\n## {suite}: {len(recorded)} of {len(jobs)} runs\n")
+        records = run_missing(train, recorded, results / "training.jsonl", args.workers)
+        print(report.final_table(records))
+        if suite in ("mujoco", "value") and records:
+            print(f"\n{report.returns_table(records)}")
+        if suite == "mujoco" and select(records, agent="CRPN"):
             print(f"\n{report.speedup_table(records)}")
             report.draw(records, images / "learning_curves.png")
 

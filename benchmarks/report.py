@@ -64,6 +64,23 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
+def final_table(records: list[Record]) -> str:
+    """The return of deterministic episodes after training, with the worst seed's."""
+    records = [
+        each | dict(agent=each["agent"] + (f", target_kl={each['target_kl']}" if "target_kl" in each else ""))
+        for each in records
+        if "final" in each
+    ]
+    tasks, rng = _names(records, "task"), np.random.default_rng(0)
+    rows = [["", *tasks]]
+    for agent in _names(records, "agent"):
+        rows.append([agent])
+        for finals in (np.array([each["final"] for each in select(records, agent=agent, task=task)]) for task in tasks):
+            means = np.append(finals.mean(), rng.choice(finals, (N_RESAMPLES, len(finals))).mean(1)) if len(finals) else None
+            rows[-1].append("" if means is None else f"{_interval(means, int(abs(means[0]) < 20))}, worst {finals.min():.0f}")
+    return table(rows)
+
+
 def returns_table(records: list[Record]) -> str:
     """The mean return over the last fifth of training, and the CPU seconds of a run."""
     runs, tasks = _summaries(records), _names(records, "task")
@@ -74,36 +91,21 @@ def returns_table(records: list[Record]) -> str:
     return table(rows)
 
 
-def _cost_to_reach(runs: Runs, level: np.ndarray, cost: str) -> np.ndarray:
-    """Where the mean curve first reaches ``level``; the end of the run if it never does."""
-    reached = runs.returns >= level[:, None]
-    return getattr(runs, cost)[np.arange(len(level)), np.where(reached.any(1), reached.argmax(1), -1)]
-
-
 def speedup_table(records: list[Record]) -> str:
-    """
-    What a peer spends to reach its own final return, over what we spend to reach it. Where we never do, it is instead what
-    the peer spends to reach ours, over what we spend: a ratio that is marked with a star, and is usually under 1.
-    """
+    """The steps that a peer's mean curve takes to reach its own final return, over those that ours takes to reach it."""
+
+    def steps_to(runs: Runs, level: np.ndarray) -> np.ndarray:
+        reached = runs.returns >= level[:, None]
+        return runs.steps[np.arange(len(level)), np.where(reached.any(1), reached.argmax(1), -1)]
+
     runs, tasks = _summaries(records), _names(records, "task")
-    trpos = [agent for agent in _names(records, "agent") if agent.startswith("TRPO")]
-    better_trpo = {task: max(trpos, key=lambda agent: runs[agent, task].final[0]) for task in tasks}
-    rows = [["Times fewer", *tasks, "Geometric mean"]]
-    for cost, unit in [("steps", "steps"), ("cpu", "CPU seconds")]:
-        for name, peers in [
-            ("PPO", dict.fromkeys(tasks, "PPO")),
-            ("the Zoo's TRPO", dict.fromkeys(tasks, "TRPO")),
-            ("the better TRPO", better_trpo),
-        ]:
-            for agent in ["CRPN", "ACRPN"]:
-                ratios, cells = [], []
-                for task in tasks:
-                    ours, peer = runs[agent, task], runs[peers[task], task]
-                    missed = ours.returns.max(1) < peer.final
-                    level = np.where(missed, ours.final, peer.final)
-                    ratios.append(_cost_to_reach(peer, level, cost) / _cost_to_reach(ours, level, cost))
-                    cells.append(f"{ratios[-1][0]:.2f}" + "\\*" * bool(missed[0]))
-                rows.append([f"{agent}: {unit} to reach {name}", *cells, _interval(gmean(ratios), 2)])
+    rows = [["Times fewer steps than", *tasks, "Geometric mean"]]
+    for peer in _names(records, "agent")[1:]:
+        ratios = [
+            steps_to(runs[peer, task], runs[peer, task].final) / steps_to(runs["CRPN", task], runs[peer, task].final)
+            for task in tasks
+        ]
+        rows.append([peer, *(f"{ratio[0]:.1f}" for ratio in ratios), _interval(gmean(ratios), 1)])
     return table(rows)
 
 

@@ -1,4 +1,4 @@
-"""Collecting and training with RayVecEnv, beside DummyVecEnv. Runs itself in a loopback-only namespace. Keep the cores idle."""
+"""Collecting and training with RayVecEnv, beside DummyVecEnv. Runs itself in a loopback-only namespace."""
 
 import argparse
 import pickle
@@ -71,7 +71,7 @@ def main() -> None:
             start = time.perf_counter()
             model.train()
             print(
-                f"An update of 4,096 steps: {time.perf_counter() - start:.2f} s; {len(_pack(model.policy)):,} bytes to each worker",
+                f"An update: {time.perf_counter() - start:.2f} s; {len(_pack(model.policy)):,} bytes to each worker",
                 end="",
             )
             print(f", and {len(pickle.dumps(sent[-1])) // 4096:,} back for each step")

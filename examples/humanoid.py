@@ -3,13 +3,16 @@
 import argparse
 from pathlib import Path
 
+import gymnasium as gym
+from PIL import Image
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_crpn import CRPN
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=150_000)
+parser.add_argument("--steps", type=int, default=200_000)
 parser.add_argument("--output", type=Path, default=Path("logs"))
+parser.add_argument("--gif", type=Path, help="also draw the walk, which needs OpenGL")
 args = parser.parse_args()
 
 model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tensorboard"), seed=0)
@@ -19,3 +22,12 @@ model.save(args.output / "crpn_humanoid")
 mean, std = evaluate_policy(CRPN.load(args.output / "crpn_humanoid"), model.get_env(), n_eval_episodes=10)
 print(f"Return over 10 episodes: {mean:.0f} +/- {std:.0f}")
 print(f"Model: {args.output / 'crpn_humanoid.zip'}\nCurves: tensorboard --logdir {args.output / 'tensorboard'}")
+
+if args.gif:
+    env, frames = gym.make("Humanoid-v4", render_mode="rgb_array", width=200, height=200), []
+    obs, _ = env.reset(seed=0)
+    for step in range(400):
+        obs, *_ = env.step(model.predict(obs, deterministic=True)[0])
+        if step >= 200 and step % 4 == 0:
+            frames.append(Image.fromarray(env.render()).quantize(48))
+    frames[0].save(args.gif, save_all=True, append_images=frames[1:], duration=60, loop=0)

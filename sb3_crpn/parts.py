@@ -34,6 +34,8 @@ class Settings:
     solver: str | CubicSolver = "auto"
     #: Whether each Hessian-vector product is a pass through a network for images
     dear_products: bool = False
+    #: Of the solver "auto": far below the gradient's sampling error, and within reach of float32 products
+    tolerance: float = 1e-2
     max_products: int = 1
     epsilon: float | None = None
 

@@ -1,10 +1,18 @@
-# Only Humanoid is tuned. Unless it says more, an entry is the library's defaults and a training budget.
+# For CRPN and ACRPN. Unless it says more, an entry is the library's defaults and a training budget.
 # Observations are standardized inside the policy, so no entry needs `normalize`.
 
 default: &default
   policy: MlpPolicy
   n_envs: 8
   n_timesteps: !!float 1e6
+
+# Not tuned. The wrapper and frame stack are those that the Zoo gives PPO.
+atari:
+  <<: *default
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  frame_stack: 4
+  env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
 
 # Classic control
 CartPole-v1: {<<: *default, n_timesteps: !!float 1e5}
@@ -13,6 +21,11 @@ Pendulum-v1: {<<: *default, n_timesteps: !!float 3e5}
 MountainCar-v0: {<<: *default, n_timesteps: !!float 1e6}
 MountainCarContinuous-v0: {<<: *default, n_timesteps: !!float 3e5}
 
+# Box2D
+LunarLander-v3: {<<: *default, n_timesteps: !!float 2e5}
+LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 2e5}
+BipedalWalker-v3: {<<: *default, n_timesteps: !!float 1e6}
+
 # MuJoCo
 InvertedPendulum-v4: &InvertedPendulum {<<: *default, n_timesteps: !!float 2e5}
 InvertedPendulum-v5: *InvertedPendulum
@@ -20,8 +33,7 @@ InvertedDoublePendulum-v4: &InvertedDoublePendulum {<<: *default, n_timesteps: !
 InvertedDoublePendulum-v5: *InvertedDoublePendulum
 Reacher-v4: &Reacher {<<: *default, n_timesteps: !!float 1e6}
 Reacher-v5: *Reacher
-Pusher-v4: &Pusher {<<: *default, n_timesteps: !!float 1e6}
-Pusher-v5: *Pusher
+Pusher-v5: {<<: *default, n_timesteps: !!float 1e6}
 Swimmer-v4: &Swimmer {<<: *default, n_timesteps: !!float 1e6, gamma: 0.9999}  # the discount that the Zoo gives its own algorithms here
 Swimmer-v5: *Swimmer
 Hopper-v4: &Hopper {<<: *default, n_timesteps: !!float 1e6}

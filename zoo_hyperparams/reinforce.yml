@@ -6,6 +6,14 @@ default: &default
   n_envs: 8
   n_timesteps: !!float 1e6
 
+# Not tuned. The wrapper and frame stack are those that the Zoo gives PPO.
+atari:
+  <<: *default
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  frame_stack: 4
+  env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
+
 # Classic control
 CartPole-v1: {<<: *default, n_timesteps: !!float 1e5}
 Acrobot-v1: {<<: *default, n_timesteps: !!float 2e5}
@@ -20,8 +28,7 @@ InvertedDoublePendulum-v4: &InvertedDoublePendulum {<<: *default, n_timesteps: !
 InvertedDoublePendulum-v5: *InvertedDoublePendulum
 Reacher-v4: &Reacher {<<: *default, n_timesteps: !!float 1e6}
 Reacher-v5: *Reacher
-Pusher-v4: &Pusher {<<: *default, n_timesteps: !!float 1e6}
-Pusher-v5: *Pusher
+Pusher-v5: {<<: *default, n_timesteps: !!float 1e6}
 Swimmer-v4: &Swimmer {<<: *default, n_timesteps: !!float 1e6, gamma: 0.9999}  # the discount that the Zoo gives its own algorithms here
 Swimmer-v5: *Swimmer
 Hopper-v4: &Hopper {<<: *default, n_timesteps: !!float 1e6}

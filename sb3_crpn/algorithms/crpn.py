@@ -3,7 +3,7 @@
 import os
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
@@ -36,6 +36,8 @@ from sb3_crpn.steps.norms import NORMS, EuclideanNorm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
 from sb3_crpn.steps.units import Move
+
+PATHWISE_TOLERANCE = 0.1  # its products pass through the critic, and its gradient is no more exact than this
 
 
 @dataclass
@@ -227,6 +229,10 @@ class CRPN(PolicyGradient):
         return defaults.collection(
             "action_value" if self._uses_action_values() else "value", get_action_dim(self.action_space)
         )
+
+    def _settings(self) -> Settings:
+        now = super()._settings()
+        return replace(now, tolerance=PATHWISE_TOLERANCE) if self._uses_action_values() else now
 
     def _setup_parts(self) -> None:
         critic: Any = partial(ValueCritic if self.use_critic else MonteCarloCritic)

@@ -14,6 +14,8 @@ from sb3_crpn.policies.distributions import has_custom_distribution
 from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import UNBOUNDED
 
+#: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
+DEFAULTS_VERSION = 2
 #: Arguments that only the episode-return estimators have. None means that one was not given.
 EPISODE_RETURN_ARGUMENTS = (
     "n_episodes",
@@ -23,8 +25,7 @@ EPISODE_RETURN_ARGUMENTS = (
     "hessian_trace",
     "discount_from_start",
 )
-MIN_NOISE = 0.25
-MIN_CORRELATION = 0.0
+MIN_NOISE = 0.3
 
 
 class Collection(NamedTuple):
@@ -44,9 +45,7 @@ def collection(critic: str, dimensions: int) -> Collection:
     """Few actions need bold, lasting noise to get anywhere. With many, that only throws a robot on its back."""
     if critic == "value":
         return Collection()
-    return Collection(
-        512, 8, min(max(math.sqrt(0.5 / dimensions), MIN_NOISE), 0.5), max(0.9 ** (dimensions**2), MIN_CORRELATION)
-    )
+    return Collection(512, 8, min(max(math.sqrt(0.5 / dimensions), MIN_NOISE), 0.5), 0.9**dimensions)
 
 
 def arguments(critic: str, dimensions: int) -> dict[str, Any]:

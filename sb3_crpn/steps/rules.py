@@ -25,7 +25,6 @@ from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.pace import Pace
 
 MAX_ALPHA_RAISES = 30
-TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of float32 products
 MAX_PRODUCTS = 100
 DEAR_PRODUCTS = 3
 
@@ -128,7 +127,7 @@ class BudgetedRule(CubicRule):
 
 def _lanczos(max_products: int, now: Settings) -> CubicSolver:
     """With no Hessian the Cauchy point is the minimum, which spares a large network the Krylov bases."""
-    return get_solver("cauchy") if now.dear_products and now.hessian is None else LanczosSolver(max_products, TOLERANCE)
+    return get_solver("cauchy") if now.dear_products and now.hessian is None else LanczosSolver(max_products, now.tolerance)
 
 
 def _promises_little(proposal: Proposal, epsilon: float) -> bool:

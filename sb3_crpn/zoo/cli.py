@@ -2,20 +2,73 @@
 
 import argparse
 import runpy
+import shlex
+import shutil
+import subprocess
 import sys
+from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from sb3_crpn import __version__
-from sb3_crpn.zoo import register
+from sb3_crpn.zoo import ALGORITHMS, register
 
-COMMANDS = {
+#: Modules with an entry function of the command's name
+FUNCTIONS = {
     "train": "rl_zoo3.train",
     "enjoy": "rl_zoo3.enjoy",
-    "record_video": "rl_zoo3.record_video",
     "plot_train": "rl_zoo3.plots.plot_train",
     "all_plots": "rl_zoo3.plots.all_plots",
     "plot_from_file": "rl_zoo3.plots.plot_from_file",
 }
+SCRIPTS = ("record_video", "record_training", "benchmark", "push_to_hub", "load_from_hub")
+#: How the Zoo's scripts start each other, in processes that would not know our algorithms
+CHILDREN = {("python", "enjoy.py"): "enjoy", ("python", "-m", "rl_zoo3.record_video"): "record_video"}
+
+
+def _run_script(command: str) -> None:
+    import huggingface_hub.errors
+    import huggingface_hub.repocard
+
+    call, save_metadata = subprocess.call, huggingface_hub.repocard.metadata_save
+
+    def call_ours(arguments: list[str], **options: Any) -> int:
+        for start, child in CHILDREN.items():
+            if tuple(arguments[: len(start)]) == start:
+                arguments = [sys.executable, "-m", "sb3_crpn.zoo.cli", child, *arguments[len(start) :]]
+        if command == "record_training":
+            _check_ffmpeg(folder=arguments[arguments.index("-o") + 1])
+        return call(arguments, **options)
+
+    def save_card(path: Path, metadata: dict[str, Any]) -> None:
+        card = path.read_text(encoding="utf-8")
+        if any(f"--algo {name} " in card for name in ALGORITHMS):
+            card = card.replace("python -m rl_zoo3.", "sb3-crpn ").replace(
+                "pip install rl_zoo3", 'pip install ".[zoo]"  # in a clone of sb3-crpn'
+            )
+        path.write_text(card, encoding="utf-8")
+        save_metadata(path, metadata)
+
+    changes: dict[str, dict[str, Any]] = {
+        "benchmark": {"subprocess.call": call_ours},
+        "record_training": {"subprocess.call": call_ours},
+        "push_to_hub": {"huggingface_hub.repocard.metadata_save": save_card},
+        # It takes a missing vec_normalize.pkl for an error of `requests`, which the hub's client no longer raises
+        "load_from_hub": {"requests.exceptions.HTTPError": huggingface_hub.errors.EntryNotFoundError},
+    }
+    with ExitStack() as stack:
+        for target, replacement in changes.get(command, {}).items():
+            stack.enter_context(patch(target, replacement))
+        runpy.run_module(f"rl_zoo3.{command}", run_name="__main__")
+
+
+def _check_ffmpeg(folder: str) -> None:
+    if not shutil.which("ffmpeg"):
+        sys.exit("record_training joins its videos with ffmpeg, which is not on the PATH. Install it, or use record_video.")
+    if shlex.quote(folder := folder.replace("\\", "/")) != folder:
+        sys.exit(f"The Zoo hands {folder!r} to a shell unquoted. Choose a folder without spaces or symbols, with -o.")
 
 
 def main() -> None:
@@ -24,7 +77,7 @@ def main() -> None:
         description="RL Baselines3 Zoo with crpn, acrpn and reinforce. For a command's flags: sb3-crpn COMMAND --help",
     )
     parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("command", choices=[*FUNCTIONS, *SCRIPTS])
     command = parser.parse_args(sys.argv[1:2]).command
     try:
         register()
@@ -32,10 +85,10 @@ def main() -> None:
         sys.exit(str(error))
     sys.argv[:2] = [f"sb3-crpn {command}"]
     sys.path.append("")  # as with `python train.py`, --gym-packages and wrappers may be in the current folder
-    if command == "record_video":  # it has no entry function
-        runpy.run_module(COMMANDS[command], run_name="__main__")
+    if command in SCRIPTS:
+        _run_script(command)
     else:
-        getattr(import_module(COMMANDS[command]), command)()
+        getattr(import_module(FUNCTIONS[command]), command)()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 import optuna
+from gymnasium.envs.registration import find_highest_version, get_env_id
 from optuna.samplers import BaseSampler
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
@@ -19,11 +21,9 @@ from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.checkpoints import read_data
 from sb3_crpn.algorithms.defaults import episode_return_settings
 from sb3_crpn.tuning import CubicSampler
-from sb3_crpn.zoo import ALGORITHMS
+from sb3_crpn.zoo import ALGORITHMS, entries
 
 EXTRA_CHOICES = {"--sampler": "cubic", "--vec-env": "ray"}
-ZOO_COUNTS = ("n_timesteps", "n_envs", "frame_stack")
-ZOO_KEYS = (*ZOO_COUNTS, "normalize", "env_wrapper", "vec_env_wrapper", "callback", "env_kwargs", "monitor_kwargs")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,10 +61,11 @@ class Manager(ExperimentManager):
             arguments.pop("vec_env_type", None)
         config = arguments.get("config") or ""
         if arguments["algo"] in ALGORITHMS and not Path(config).is_file():
-            packaged = _packaged(config or f"{arguments['algo']}.yml")
+            packaged = _packaged(config or f"{arguments['algo'].replace('acrpn', 'crpn')}.yml")
             arguments["config"] = str(packaged) if packaged.is_file() else config
         super().__init__(**arguments)
         self._critic = "value" if self.algo in ("crpn", "acrpn") and self._calls_for_value_critic() else None
+        self._chose_policy = bool(config) or "policy" in (self.custom_hyperparams or {})
         if self._critic and not config:
             self.config = str(_packaged("value_critic.yml"))
         if use_ray:
@@ -93,6 +94,8 @@ class Manager(ExperimentManager):
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
         """The Zoo's one call that has both the settings and an environment."""
+        if self.algo in ALGORITHMS and not self._chose_policy and isinstance(env.observation_space, gym.spaces.Dict):
+            hyperparams["policy"] = saved["policy"] = "MultiInputPolicy"
         if self.optimize_hyperparameters and self.algo in ("crpn", "acrpn"):
             self._critic = self._critic or vars(ALGORITHMS[self.algo](env=env, device="cpu", **hyperparams))["critic"]
         return super()._preprocess_action_noise(hyperparams, saved, env)
@@ -104,14 +107,30 @@ class Manager(ExperimentManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Check names and read numbers before anything is built. The run's config.yml keeps the text as it was typed."""
-        hyperparams, saved = super().read_hyperparameters()
-        if self.algo in ALGORITHMS:
-            algorithm = ALGORITHMS[self.algo]
-            settings.check_names(algorithm.__name__, hyperparams, [*settings.argument_names(algorithm), *ZOO_KEYS])
-            counts = {key: settings.COUNT(key, hyperparams[key]) for key in ZOO_COUNTS if hyperparams.get(key) is not None}
-            hyperparams = hyperparams | settings.parse(hyperparams) | counts
-            saved.update(counts)  # enjoy reads frame_stack from there
+        if self.algo not in ALGORITHMS:
+            return super().read_hyperparameters()
+        entries.check_ids(self.config, self.env_name.gym_id, self._is_atari)
+        typed, saved = super().read_hyperparameters()
+        hyperparams, shared = entries.parse(ALGORITHMS[self.algo], typed)
+        saved.update(shared)
+        if hyperparams.get("n_timesteps") is None:
+            if self.n_timesteps <= 0:
+                raise ValueError(f"The entry in {self.config} has no n_timesteps. Add that key, or pass -n.")
+            hyperparams["n_timesteps"] = saved["n_timesteps"] = self.n_timesteps
+        if self.continue_training:  # where it acts is this run's choice, not the saved model's
+            hyperparams.setdefault("act_in_workers", False)
         return hyperparams, saved
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        try:
+            return super().create_envs(n_envs, eval_env, no_log)
+        except ImportError as error:
+            spec = gym.spec(self.env_name.gym_id)
+            if (latest := find_highest_version(spec.namespace, spec.name)) == spec.version:
+                raise
+            raise ImportError(
+                f"{spec.id} cannot be made here ({error}). Use {get_env_id(spec.namespace, spec.name, latest)}."
+            ) from error
 
     def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         return hyperparams if self.algo in ALGORITHMS else super()._preprocess_schedules(hyperparams)

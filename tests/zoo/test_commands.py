@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import huggingface_hub.errors
 import optuna
 import pytest
 import yaml
@@ -12,8 +13,10 @@ from stable_baselines3 import PPO
 
 from sb3_crpn import CRPN
 from sb3_crpn.zoo import ALGORITHMS, cli
-from tests.helpers import ROOT
+from sb3_crpn.zoo.entries import ZOO_KEYS
+from tests.helpers import ROOT, Toy
 
+IMAGE = gym.spaces.Box(0, 255, (1, 36, 36), "uint8")
 RUN = "logs/crpn/CartPole-v1_{}/CartPole-v1.zip"
 TRAIN = "train --algo crpn --env CartPole-v1 -n 128 --eval-freq -1 --seed 0"
 
@@ -73,6 +76,98 @@ def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
     if algo in ALGORITHMS:
         zoo(f"{common} --trial-id 1 --eval-freq -1")
         assert ALGORITHMS[algo].load(f"logs/{algo}/CartPole-v1_2/CartPole-v1.zip").gamma == 1 - trial.params["one_minus_gamma"]
+
+
+ENTRY = "CartPole-v1:\n  policy: MlpPolicy\n  n_timesteps: 8\n  n_steps: 8\n"
+
+
+def test_text_in_any_place_or_letter_case_means_what_it_says(zoo, tmp_path):
+    lines = [
+        "policy_kwargs: {optimizer_kwargs: {eps: 1e-5}, net_arch: [1e1], ortho_init: 'False'}",
+        "use_sde: 'False'",
+        "n_envs: null",
+    ]
+    lines += ["gae_lambda: Auto", "target_kl: NONE", "normalize: 'false'", "ent_coef: lin_1e-2"]
+    (tmp_path / "mine.yml").write_text(ENTRY + "".join(f"  {line}\n" for line in lines))
+    zoo("train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml")
+    model = CRPN.load(RUN.format(1))
+    assert model.policy_kwargs == dict(optimizer_kwargs=dict(eps=1e-5), net_arch=[10], ortho_init=False)
+    assert (model.n_envs, model.gae_lambda, model.target_kl, model.ent_coef(0.5)) == (1, 0.96, None, 0.005)
+    assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f logs --no-render -n 200")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *((f"{ENTRY}  {key}: 1", f"'{key}'.*--{key}") for key in ("seed", "device", "verbose")),
+        (ENTRY.replace("CartPole", "cartpole") + ENTRY.replace("CartPole-v1", "default"), "'cartpole-v1'.*'CartPole-v1'"),
+        (ENTRY.replace("  n_timesteps: 8\n", ""), "no n_timesteps"),
+        (f"{ENTRY}  policy_kwargs: {{activation_fn: nn.ReLU}}", "'activation_fn'"),
+    ],
+)
+def test_an_entry_that_cannot_be_obeyed_names_its_key(zoo, text, message, tmp_path):
+    (tmp_path / "mine.yml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        zoo("train --algo crpn --env CartPole-v1 --conf-file mine.yml")
+
+
+def test_tasks_with_no_entry_of_their_own(zoo, monkeypatch):
+    def AtariEnv():
+        return Toy(IMAGE, gym.spaces.Discrete(2))
+
+    def dictionary():
+        return Toy(gym.spaces.Dict(a=gym.spaces.Discrete(2)))
+
+    for name, maker, policy in [("Pong0.5-v0", AtariEnv, "CnnPolicy"), ("Dict-v0", dictionary, "MultiInputPolicy")]:
+        monkeypatch.setitem(gym.registry, name, gym.envs.registration.EnvSpec(name, maker))
+        zoo(f"train --algo acrpn --env {name} -n 4 --eval-freq -1 --hyperparams n_envs:1 n_steps:4 env_wrapper:[]")
+        assert type(CRPN.load(f"logs/acrpn/{name}_1/{name}.zip").policy).__name__ == policy
+    with pytest.raises(ImportError, match="Use Pusher-v5"):
+        zoo("train --algo crpn --env Pusher-v4")
+
+
+def test_benchmark_evaluates_our_runs(zoo, tmp_path):
+    zoo(TRAIN)
+    zoo("benchmark --log-dir logs --benchmark-dir results --no-hub -n 300 --num-threads 1")
+    assert "|crpn|CartPole-v1|" in (tmp_path / "benchmark.md").read_text()
+
+
+def test_record_training_starts_our_recorder(zoo, tmp_path, monkeypatch):
+    zoo(TRAIN)
+    started = []
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(subprocess, "call", lambda arguments: started.append(arguments) or 0)
+    monkeypatch.setattr("os.system", lambda command: open("videos/tmp.txt", "a").close())
+    zoo("record_training --algo crpn --env CartPole-v1 -f logs -o videos")
+    assert [arguments[:4] for arguments in started] == [[sys.executable, "-m", "sb3_crpn.zoo.cli", "record_video"]]
+    with pytest.raises(SystemExit, match="unquoted"):
+        zoo("record_training --algo crpn --env CartPole-v1 -f logs -o a;b")
+
+
+def test_a_run_goes_to_a_stand_in_for_the_hub_and_back(zoo, tmp_path, monkeypatch):
+    class Folder:
+        def create_repo(self, repo_id, **_):
+            (tmp_path / "remote" / repo_id).mkdir(parents=True)
+
+        def snapshot_download(self, repo_id, local_dir):
+            shutil.copytree(tmp_path / "remote" / repo_id, local_dir)
+
+        def upload_folder(self, repo_id, folder_path, **_):
+            shutil.copytree(folder_path, tmp_path / "remote" / repo_id, dirs_exist_ok=True)
+
+    def download(repo_id, filename, **_):
+        if not (path := tmp_path / "remote" / repo_id / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "HfApi", Folder)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setenv("TRUST_REMOTE_CODE", "True")  # the model is this test's own
+    zoo(TRAIN)
+    zoo("push_to_hub --algo crpn --env CartPole-v1 -f logs -orga us --no-render")
+    assert "sb3-crpn load_from_hub --algo crpn" in (tmp_path / "remote/us/crpn-CartPole-v1/README.md").read_text()
+    zoo("load_from_hub --algo crpn --env CartPole-v1 -f fetched -orga us")
+    assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f fetched --no-render -n 300")
 
 
 def test_each_critic_has_its_search_space_and_a_stored_study_keeps_its_own(zoo):
@@ -139,9 +234,9 @@ def test_the_papers_settings_are_found_by_name(zoo):
 def test_every_shipped_entry_builds_a_model(path):
     entries, algorithm = yaml.safe_load(path.read_text()), ALGORITHMS.get(path.stem.removesuffix("_paper"), CRPN)
     for task, entry in entries.items():
-        assert task == "default" or task in gym.registry
-        arguments = {key: value for key, value in entry.items() if key not in ("n_timesteps", "n_envs")}
-        model = algorithm(env="Pendulum-v1", **arguments)
+        assert task in ("default", "atari") or task in gym.registry
+        arguments = {key: value for key, value in entry.items() if key not in ZOO_KEYS}
+        model = algorithm(env=Toy(IMAGE, gym.spaces.Discrete(2)) if task == "atari" else "Pendulum-v1", **arguments)
         if path.stem.endswith("_paper"):
             differing = {name for name, value in algorithm.PAPER_KWARGS.items() if getattr(model, name) != value}
             assert differing <= {"alpha", "learning_rate", "n_episodes"}
