@@ -1,4 +1,4 @@
-"""Learning speed beside other algorithms. Trains what benchmarks/results lacks, then prints the tables and draws the picture."""
+"""Learning speed beside other algorithms. Trains what benchmarks/results lacks, then prints tables and draws a picture."""
 
 import argparse
 from itertools import product

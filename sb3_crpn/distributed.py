@@ -3,10 +3,12 @@
 import os
 import pickle
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
@@ -16,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_crpn.policies.distributions import MaskError
-from sb3_crpn.rollouts.workers import Order, Player
+from sb3_crpn.rollouts.workers import Order, Player, Segment
 
 try:
     import ray
@@ -26,8 +28,10 @@ except ImportError as error:
 __all__ = ["RayVecEnv"]
 
 CLOSE_TIMEOUT = 10.0
-RETRIES = 2
+TRIES = 3  # at one segment
+WAITS_FOR_RESTART = 20  # Ray waits longer each time
 _ray_lock = threading.RLock()  # the Zoo's --n-jobs makes and closes environments in several threads
+_lasting_thread = ThreadPoolExecutor(1)  # Ray's processes die with the thread that started them
 # The open environments that run on a local Ray which this module started: the last one to close stops it
 _on_local_ray: "weakref.WeakSet[RayVecEnv]" = weakref.WeakSet()
 
@@ -50,9 +54,6 @@ class _Worker:
         with suppress(OSError):  # relative paths, such as Monitor's, mean the driver's folder wherever that exists
             os.chdir(folder)
         self._env_fns, self._first = env_fns, first
-        reborn = ray.get_runtime_context().was_current_actor_reconstructed
-        #: Why the environments must be reset before they are played, if they must
-        self._setback = f"The worker of environment {first} died, and was replaced." if reborn else None
 
     @cached_property
     def player(self) -> Player:
@@ -71,27 +72,27 @@ class _Worker:
         venv = self.player.venv
         venv._seeds, venv._options = seeds, options  # type: ignore[assignment]
         self.player.saw(obs := venv.reset(), dones=True)
-        self._setback = None
         return obs, venv.reset_infos
 
     def step(self, actions: np.ndarray) -> tuple[Any, ...]:
-        if self._setback:
-            raise _LostEnvironmentsError(self._setback)
+        if self.player.obs is None:
+            raise _LostEnvironmentsError
         obs, rewards, dones, infos = self.player.venv.step(actions)
         self.player.saw(obs, dones)
         return obs, rewards, dones, infos, self.player.venv.reset_infos
 
+    def ready(self) -> None:
+        """Returns once the worker is up."""
+
     def play(self, order: Order) -> bytes:
-        """Ray calls it again, here or in a new process, if it fails."""
-        setback, count = self._setback, self.player.venv.num_envs
+        """The segments, and whether the environments had to be reset first, as after a failure or a restart."""
+        if lost := self.player.obs is None:
+            count = self.player.venv.num_envs
+            self.reset([order.seed + self._first + env for env in range(count)], [{}] * count)
         try:
-            if setback:
-                self.reset([order.seed + self._first + env for env in range(count)], [{}] * count)
-            return _pickled((self.player.play(order), setback))
-        except MaskError as error:  # not a mishap that another try should hide
-            return _pickled((error, None))
-        except Exception as error:
-            self._setback = f"The worker of environment {self._first} failed with {error!r}."
+            return _pickled((self.player.play(order), lost))
+        except Exception:
+            self.player.obs = None
             raise
 
 
@@ -115,7 +116,11 @@ class RayVecEnv(VecEnv):
                 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
                 # Replies over Ray's default of 100 KB would take a slower detour through its object store
                 os.environ.setdefault("RAY_max_direct_call_object_size", str(2**21))
-                ray.init(os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+                start = partial(ray.init, os.environ.get("RAY_ADDRESS", "local"), include_dashboard=False)
+                if threading.current_thread() is threading.main_thread():
+                    start()
+                else:
+                    _lasting_thread.submit(start).result()
         n_workers = min(n_workers or max(int(ray.cluster_resources().get("CPU", 1)), 1), len(env_fns))
         self._slices = [slice(part[0], part[-1] + 1) for part in np.array_split(range(len(env_fns)), n_workers)]
         # A token share of a CPU keeps workers off CPU-less head nodes, yet an evaluation environment never waits for one
@@ -138,15 +143,37 @@ class RayVecEnv(VecEnv):
             raise RuntimeError("This RayVecEnv is closed. Create a new one.")
         call = self._workers[worker].call
         # What does not depend on where the environments stood can wait for a worker that is being replaced
-        call = call if method in ("step", "close") else call.options(max_task_retries=RETRIES)
+        call = call if method in ("step", "close") else call.options(max_task_retries=WAITS_FOR_RESTART)
         return worker, call.remote(cloudpickle.dumps((method, args, kwargs)))
 
-    def _play(self, order: Order) -> list[Any]:
-        """Each worker's segments, and the setback that it recovered from, if any."""
+    def _play(self, order: Order) -> list[Segment]:
+        """One rollout. A worker that fails is asked again, once Ray has it back."""
         if not self._workers:
             raise RuntimeError("This RayVecEnv is closed. Create a new one.")
-        shared, options = ray.put(order), dict(max_task_retries=RETRIES, retry_exceptions=True)
-        return self._receive([(i, worker.play.options(**options).remote(shared)) for i, worker in enumerate(self._workers)])
+        shared, segments = ray.put(order), []
+        calls = [worker.play.remote(shared) for worker in self._workers]
+        for index, (worker, call) in enumerate(zip(self._workers, calls, strict=True)):
+            setback = "died, and was replaced"
+            for tries_left in reversed(range(TRIES)):
+                try:
+                    ((played, lost),) = self._receive([(index, call)])
+                    break
+                except MaskError:  # not a mishap that another try should hide
+                    raise
+                except Exception as error:
+                    if not tries_left:
+                        raise
+                    if isinstance(error, ray.exceptions.RayTaskError):
+                        setback = f"failed with {error.cause!r}"
+                    ray.wait([worker.ready.options(max_task_retries=WAITS_FOR_RESTART).remote()])
+                    call = worker.play.remote(shared)
+            if lost:
+                warnings.warn(
+                    f"Worker {index} {setback}. Its environments were reset, and its segment was collected again.",
+                    stacklevel=2,
+                )
+            segments += played
+        return segments
 
     def _receive(self, calls: list[tuple[int, Any]]) -> list[Any]:
         try:

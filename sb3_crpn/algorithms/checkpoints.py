@@ -42,8 +42,7 @@ def read_data(path: str | Path | BufferedIOBase) -> dict[str, Any]:
             file.close()
 
 
-def check_file(path: str | Path | BufferedIOBase, algorithm: type) -> None:
-    data = read_data(path)
+def check_data(data: dict[str, Any], algorithm: type) -> None:
     if (version := data.get("_format_version")) is None:
         raise ValueError(
             "This file was not saved by sb3-crpn. Load it with the algorithm that saved it; to reuse its weights, "
@@ -110,8 +109,10 @@ class Checkpointed(OnPolicyAlgorithm):
     ) -> SelfCheckpointed:
         """As in SB3, with ``kwargs`` checked like the constructor's arguments."""
         settings.check_names(cls.__name__, kwargs, [*settings.argument_names(cls), "n_envs"])
-        check_file(path := beside_folder(path), cls)
+        check_data(data := read_data(path := beside_folder(path)), cls)
         kwargs |= settings.parse(kwargs)
+        if "_defaulted" in data:  # what is passed now is no default, even if it has the default's value
+            kwargs["_defaulted"] = {name: pair for name, pair in data["_defaulted"].items() if name not in kwargs}
         if "n_steps" in kwargs:
             kwargs["_default_n_steps"] = None
         if "stats_window_size" in kwargs:

@@ -57,30 +57,37 @@ class CRPN(PolicyGradient):
     :param policy: MlpPolicy, CnnPolicy, MultiInputPolicy, LinearPolicy, SoftmaxMlpPolicy, or an ``ActorCriticPolicy`` class
     :param env: The environment, or its Gymnasium id
     :param learning_rate: The critic's learning rate at the start of each update, or a schedule
-    :param n_steps: Steps from each environment per update, or a schedule. By default 1,024 in all, and at least 16 each.
-    :param n_episodes: Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
-    :param n_hessian_episodes: Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's episodes.
+    :param n_steps: Steps from each environment per update, or a schedule. By default 512 in all and at least 8 each with
+        the action-value critic, and otherwise 1,024 and 16.
+    :param critic: "action_value" differentiates a learned ``Q(s, a)``, and "value" weighs steps by their advantages.
+        "auto" is the first for bounded Box actions, a Gaussian policy and no images, unless an argument marked * is given.
+    :param max_replay_bytes: The most memory that the action-value critic keeps of past steps
+    :param n_episodes: * Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
+    :param n_hessian_episodes: * Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's.
     :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
+    :param max_rollout_bytes: A larger rollout is refused before it is allocated
+    :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
-    :param target_kl: Alpha is raised until the step's mean KL divergence is under this. None keeps alpha fixed.
-        "auto" is 0.01 for one action dimension, 0.04 for two and 0.06 for more, among which the divergence is shared.
-    :param adaptive_kl: Use as little as a tenth of ``target_kl`` while successive gradients are mostly noise, and raise
-        alpha's floor once the advantages have collapsed
+    :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
+        fixed. "auto" is 0.7 with the action-value critic; else 0.01 for one action dimension, 0.04 for two and 0.06 for more.
+    :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
+        critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
-    :param hessian: The estimator: "causal", "paper" (Theorem 1), or None for no curvature
-    :param hessian_trace: How far back the causal Hessian links steps. 1 is unbiased; less has lower variance.
+    :param hessian: The estimator: "causal" (the pathwise one with the action-value critic), * "paper" (Theorem 1), or None
+    :param hessian_trace: * How far back the causal Hessian links steps. 1 is unbiased; the default, 0.9, varies less.
     :param shrink_hessian: Scale the Hessian by its measured reliability
     :param norm: The norm of the cubic term: "fisher" or "euclidean"
-    :param momentum: The decay of the moving average of the gradient and the Fisher matrix
+    :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
+        the action-value critic.
     :param gamma: The discount factor
-    :param discount_from_start: Discount each step's weight from the episode's start, as Theorem 1 does
-    :param use_critic: Weigh steps by generalized advantages. If False, by Monte Carlo returns.
-    :param gae_lambda: The bias-variance trade-off of those advantages; unused without a critic. "auto" is
+    :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
+    :param use_critic: * False weighs steps by Monte Carlo returns
+    :param gae_lambda: * The bias-variance trade-off of the value critic's advantages. The default, "auto", is
         ``1 - 0.04 sqrt(action dimensions)``, at least 0.8, since the gradient's variance grows with their number.
-    :param n_critic_updates: The critic's passes over each batch
-    :param batch_size: The critic's minibatch size
-    :param normalize_advantage: Standardize the weights over the batch (True), in each episode ("episode"), or not
-    :param ent_coef: The weight of an entropy bonus, which enters the gradient only
+    :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 10, or 32 from the replay.
+    :param batch_size: The critic's minibatch size. "auto" is 128, or 256 for the action-value critic.
+    :param normalize_advantage: * Standardize the weights over the batch (the default), by "episode", or not
+    :param ent_coef: The weight of an entropy bonus, which enters the gradient only, or a schedule
     :param normalize_observations: Keep running statistics of Box observations in the policy, and standardize by them
     :param scale_actions: Fit the initial policy to the range of a Box action space: its centre, its output scale and,
         unless ``policy_kwargs`` has ``log_std_init``, its noise

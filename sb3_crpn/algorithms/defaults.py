@@ -59,7 +59,7 @@ def arguments(critic: str, dimensions: int) -> dict[str, Any]:
     if critic == "value":
         target_kl = min(0.01 * dimensions**2, 0.06)
         return shared | dict(target_kl=target_kl, adaptive_kl=True, momentum=0.4, n_critic_updates=10, batch_size=128)
-    return shared | dict(target_kl=1.0, adaptive_kl=False, momentum=0.0, n_critic_updates=32, batch_size=256)
+    return shared | dict(target_kl=0.7, adaptive_kl=False, momentum=0.0, n_critic_updates=32, batch_size=256)
 
 
 def _obstacle(policy: ActorCriticPolicy) -> str | None:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -23,18 +25,18 @@ from sb3_crpn.rollouts.batch import Batch, chunk_size, map_obs, to_tensor
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
 
-LAMBDA = 0.8
+LAMBDA = 0.85
+ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 SEGMENT = 16  # steps that one return may look ahead
 ROUND = 8192  # samples between fresh targets
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 RECENT_STEPS = 2048
 RECENT_SHARE = 0.25
-AGE_POWER = 1.0
-AGE_INPUT = 1.0
 N_STATES = 1024
 WARM_UP_STEPS = 8192
-DECAY = 0.0
+MATURE_STEPS = 2**15  # beyond this a rollout is ever less news, so the critic and the policy move more gently
+FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +79,12 @@ class ActionValueCritic(ValueCritic):
         sampler = _Sampler(self._replay, self.network, actor, rollout, now)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
         n_rounds = math.ceil(n_samples / max(ROUND, now.batch_size))
-        for index in range(n_rounds):
+        size = self._replay.size()
+        rate = now.learning_rate * min(MATURE_STEPS / size, 1.0) ** 0.5
+        rates = np.linspace(rate, FINAL_RATE * rate, n_rounds + 1)
+        for first, last in pairwise(rates):
             inputs, targets = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
-            loss = self._fit(inputs, targets, now, index, n_rounds)
+            loss = self._fit(inputs, targets, now, first, last)
 
         steps, features = sampler.states()
         with th.no_grad():
@@ -91,12 +96,12 @@ class ActionValueCritic(ValueCritic):
             fit=CriticFit(
                 now.learning_rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))
             ),
-            readiness=min(self._replay.size() / min(WARM_UP_STEPS, self._replay.capacity), 1.0) ** 2,
+            readiness=min(max(size / min(WARM_UP_STEPS, self._replay.capacity), 0.1) ** 2, 1.0, 2 * MATURE_STEPS / size),
             values_at=lambda part: self.network.at(features[part]) if self.network.values.std > 0 else _flat,
             units=sampler.units,
         )
 
-    def _fit(self, inputs: th.Tensor, targets: th.Tensor, now: Settings, done: int, rounds: int) -> float:
+    def _fit(self, inputs: th.Tensor, targets: th.Tensor, now: Settings, first_rate: float, last_rate: float) -> float:
         """One pass. Gives the mean squared error, in standardized units."""
         network, moments = self.network, self.network.values
         if moments.count and moments.std > 0:
@@ -108,14 +113,13 @@ class ActionValueCritic(ValueCritic):
         targets, errors = (targets - moments.mean) / moments.std, []
         order = th.as_tensor(now.rng.permutation(len(targets)), device=targets.device)
         batches = order.tensor_split(max(round(len(order) / now.batch_size), 1))
-        for j, index in enumerate(batches):
+        for index, rate in zip(
+            batches, np.linspace(first_rate, last_rate, len(batches), endpoint=False).tolist(), strict=True
+        ):
             values = network(inputs.index_select(0, index))
             errors.append(values.detach() - targets[index])
             slopes = errors[-1].clamp(-1, 1) / len(index)  # Huber's loss
-            self.optimizer.step(
-                th.autograd.grad(values, self.optimizer.parameters, slopes),
-                now.learning_rate * (1 - DECAY * (done + j / len(batches)) / rounds),
-            )
+            self.optimizer.step(th.autograd.grad(values, self.optimizer.parameters, slopes), rate)
         if not math.isfinite(loss := float(th.cat(errors).square().mean())):
             raise NumericalError("the critic's loss is not finite")
         return loss
@@ -123,6 +127,16 @@ class ActionValueCritic(ValueCritic):
 
 def _flat(actions: th.Tensor) -> th.Tensor:
     return 0 * actions.square().sum(1)
+
+
+class _Revisit(NamedTuple):
+    """Past steps as the policy and the critic see them now. ``distances`` is how unlike the policy's the taken actions are."""
+
+    obs: PyTorchObs
+    features: th.Tensor
+    taken: th.Tensor
+    drawn: th.Tensor
+    distances: th.Tensor
 
 
 class _Sampler:
@@ -140,16 +154,17 @@ class _Sampler:
 
     def _ages(self, count: int, recent_share: float) -> np.ndarray:
         rng, size = self.now.rng, self.replay.size()
-        recent = rng.random(count) < recent_share
-        return np.where(recent, min(self.recent, size) * rng.random(count), size * rng.random(count) ** AGE_POWER).astype(int)
+        return rng.integers(np.where(rng.random(count) < recent_share, min(self.recent, size), size))
 
     @th.no_grad()
-    def _revisit(self, rows: Rows) -> tuple[PyTorchObs, th.Tensor, th.Tensor]:
-        """The policy's observations, the critic's features, and actions drawn from the policy."""
-        obs = self._tensor(self.as_seen(rows.obs))
-        normal = self.actor.distribution(obs, self._tensor(rows.actions))
+    def _revisit(self, rows: Rows) -> _Revisit:
+        obs, taken = self._tensor(self.as_seen(rows.obs)), self._tensor(rows.actions)
+        normal, taken = self.actor.distribution(obs, taken), self.units.clipped(taken)
         noise = self._tensor(self.now.rng.standard_normal(rows.actions.shape, np.float32))
-        return obs, self.network.features(self._tensor(rows.obs)), normal.loc + normal.scale * noise
+        distances = ((taken - self.units.clipped(normal.loc)) * self.units.radius / normal.scale).square().mean(1)
+        return _Revisit(
+            obs, self.network.features(self._tensor(rows.obs)), taken, normal.loc + normal.scale * noise, distances
+        )
 
     def values(self, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
         """In the rewards' units. A network that is not yet trained counts as zero."""
@@ -157,8 +172,8 @@ class _Sampler:
         return rescale(moments.mean, moments.std, self.network.at(features)(self.units.clipped(actions))) * (moments.count > 0)
 
     def states(self) -> tuple[Batch, th.Tensor]:
-        obs, features, actions = self._revisit(self.replay.at(self._ages(N_STATES, recent_share=0.5)))
-        return Batch(obs, actions, np.ones(N_STATES, dtype=bool), np.zeros(N_STATES)), features
+        seen = self._revisit(self.replay.at(self._ages(N_STATES, recent_share=0.5)))
+        return Batch(seen.obs, seen.drawn, np.ones(N_STATES, dtype=bool), np.zeros(N_STATES)), seen.features
 
     @th.no_grad()
     def examples(self, count: int, ceiling: float) -> tuple[th.Tensor, th.Tensor]:
@@ -166,17 +181,19 @@ class _Sampler:
         ages = self._ages(math.ceil(count / SEGMENT), RECENT_SHARE)[:, None] + np.arange(SEGMENT - 1, -2, -1)
         n_features, weight = self.network.n_features, self.network.first.weight
         inputs = weight.new_empty(len(ages), SEGMENT, weight.shape[1])
-        values, rewards, kinds = np.empty((3, *ages.shape))
+        values, distances, rewards, kinds = np.empty((4, *ages.shape))
         step = max(self.block // SEGMENT, 1)
         for part in (slice(start, start + step) for start in range(0, len(ages), step)):
             rows, shape = self.replay.at(ages[part].ravel()), ages[part].shape
-            _, features, actions = self._revisit(rows)
-            inputs[part, :, :n_features] = features.view(*shape, -1)[:, :-1]
-            inputs[part, :, n_features + 1 :] = self.units.clipped(self._tensor(rows.actions)).view(*shape, -1)[:, :-1]
-            values[part] = self.values(features, actions).view(shape).cpu().numpy()
+            seen = self._revisit(rows)
+            inputs[part, :, :n_features] = seen.features.view(*shape, -1)[:, :-1]
+            inputs[part, :, n_features + 1 :] = seen.taken.view(*shape, -1)[:, :-1]
+            values[part] = self.values(seen.features, seen.drawn).view(shape).cpu().numpy()
+            distances[part] = seen.distances.view(shape).cpu().numpy()
             rewards[part], kinds[part] = rows.rewards.reshape(shape), rows.kinds.reshape(shape)
-        inputs[:, :, n_features] = AGE_INPUT * self._tensor(ages[:, :-1] % self.replay.size() / self.replay.size())
-        returns = lambda_returns(rewards.clip(-ceiling, ceiling), values, kinds, self.now.gamma, LAMBDA)
+        inputs[:, :, n_features] = self._tensor(ages[:, :-1] % self.replay.size() / self.replay.size())
+        traces = LAMBDA * ON_POLICY / np.maximum(distances, ON_POLICY)
+        returns = lambda_returns(rewards.clip(-ceiling, ceiling), values, kinds, self.now.gamma, traces)
         # A row with no action of its own gives way to the one before it, or after it
         rows_at, columns = (kinds[:, :-1] == CUT_OFF).nonzero()
         neighbours = np.where(columns > 0, columns - 1, 1)
@@ -184,11 +201,11 @@ class _Sampler:
         return inputs.flatten(0, 1), self._tensor(returns.ravel())
 
 
-def lambda_returns(rewards: np.ndarray, values: np.ndarray, kinds: np.ndarray, gamma: float, trace: float) -> np.ndarray:
-    """``G_t = r_t + gamma (V_t+1 + trace (G_t+1 - V_t+1))`` along the second axis, for all but its last place."""
+def lambda_returns(rewards: np.ndarray, values: np.ndarray, kinds: np.ndarray, gamma: float, traces: np.ndarray) -> np.ndarray:
+    """``G_t = r_t + gamma (V_t+1 + trace_t+1 (G_t+1 - V_t+1))`` along the second axis, for all but its last place."""
     returns = values.copy()
     for t in reversed(range(rewards.shape[1] - 1)):
-        following = values[:, t + 1] + trace * (returns[:, t + 1] - values[:, t + 1])
+        following = values[:, t + 1] + traces[:, t + 1] * (returns[:, t + 1] - values[:, t + 1])
         returns[:, t] = np.select(
             [kinds[:, t] == STEP, kinds[:, t] == TERMINAL], [rewards[:, t] + gamma * following, rewards[:, t]], values[:, t]
         )

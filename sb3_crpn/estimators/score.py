@@ -41,11 +41,11 @@ class ScoreEstimator(Part):
         parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
         sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
         halves = for_gradient.halves()
-        if len(sums) == len(halves) and for_hessian is for_gradient:
-            terms = [each.gradient() for each in sums]
-        else:
-            terms = [derivatives.policy_gradient(actor, half) for half in halves]
+        shared = [each.gradient() for each in sums] if for_hessian is for_gradient else []
+        terms = shared or [derivatives.policy_gradient(actor, half) for half in halves]
         total = th.stack(terms).sum(0)
+        if len(terms) < len(halves):
+            terms = [first := derivatives.policy_gradient(actor, halves[0]), total - first]
         error = sampling_error([term / size(for_gradient) for term in terms], len(halves[0]) / len(for_gradient))
         if now.ent_coef:
             total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -171,13 +170,7 @@ def play_in_workers(env: VecEnv, policy: ActorCriticPolicy, quota: Quota, noise:
     order = Order(
         _pack(policy), quota, episode_shares(quota, env.num_envs), noise.seed(), noise.correlation, masked, transposed
     )
-    segments: list[Segment] = []
-    for played, setback in ray_env_in(env)._play(order):
-        if isinstance(played, Exception):
-            raise played
-        if setback:
-            warnings.warn(f"{setback} Its environments were reset, and its segment was collected again.", stacklevel=3)
-        segments += played
+    segments: list[Segment] = ray_env_in(env)._play(order)
     length = max(len(segment.dones) for segment in segments)
 
     def joined(rows: int, *parts: np.ndarray) -> np.ndarray:

@@ -91,15 +91,20 @@ class CubicRule(Part):
         """The search starts at half the last alpha."""
         fixed = bounds.limit == math.inf
         alpha = bounds.floor if fixed else max(bounds.floor, self.alpha / 2)
+        last, shrinkage = None, 1.0
         for _ in range(MAX_ALPHA_RAISES):
             solution = solve(alpha)
-            step = coordinates.to_step(solution.step)
+            step = coordinates.to_step(solution.step) / shrinkage
             if (kl := meter.after(step)) < bounds.limit:
-                self.alpha = alpha
+                self.alpha = alpha if shrinkage == 1 else bounds.floor
                 return Proposal(solution, alpha, step, kl)
             if fixed:
                 raise NumericalError("the step would make the policy non-finite")
-            alpha *= min(1.1 * (kl / bounds.limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
+            factor = min(1.1 * (kl / bounds.limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
+            if kl < math.inf and last is not None and th.equal(solution.step, last):  # a solver that ignores alpha
+                shrinkage *= factor
+            else:
+                alpha, last = alpha * factor, solution.step
         raise NumericalError(f"no alpha up to {alpha:.3g} gave a finite step within target_kl")
 
 

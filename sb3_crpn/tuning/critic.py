@@ -24,11 +24,10 @@ MAX_KERNEL_TRIALS = 96
 MAX_OWN_SCALES = 48  # more features share one length scale
 REFIT_GROWTH = 1.2
 KERNEL_EVALUATIONS = 15
-OPTIMISM = 0.5
+OPTIMISM = 0.5  # deviations
 NUMBER_SCALE = 2.0
-LENGTH = 1.0
-SPREAD = 0.7
-NU = 2.5
+LENGTH = 0.6  # the prior's length scale, over the root of the number of parameters
+SPREAD = 0.7  # of its logarithm
 
 #: One trial's parameters, each as a choice's index or a position along its range
 Setting = Mapping[str, float]
@@ -116,7 +115,7 @@ def _fitted_kernel(inputs: bytes, targets: bytes, n_parameters: int) -> Kernel:
     y = np.frombuffer(targets)
     x = np.frombuffer(inputs).reshape(len(y), -1)
     lengths = np.full(x.shape[1] if x.shape[1] <= MAX_OWN_SCALES else 1, LENGTH * n_parameters**0.5)
-    kernel = ConstantKernel(2.0) * Matern(lengths, nu=NU) + WhiteKernel(0.03, (1e-4, 2.0))
+    kernel = ConstantKernel(2.0) * Matern(lengths, nu=2.5) + WhiteKernel(0.03, (1e-4, 2.0))
     prior, spread = kernel.theta, np.array([1.0, *np.full(len(lengths), SPREAD), 2.0])
 
     def with_prior(objective: Callable[..., Any], start: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, float]:

@@ -26,7 +26,6 @@ DRAW_PREFIX = "sb3_crpn:draw:"
 STEP_DRAWS = 256
 CANDIDATES = 64
 MAX_STEPS_AT_ONCE = 16
-ALPHA = 30.0
 
 Thetas = dict[str, list[float]]
 
@@ -74,7 +73,7 @@ class CubicSampler(BaseSampler):
         self._has_critic = critic == "gp" or (critic == "auto" and (batch_size, alpha, norm, normalize_values) == (None,) * 4)
         self._n_startup_trials = 5 * self._has_critic if n_startup_trials is None else n_startup_trials
         self._batch_size = 10 if batch_size is None else batch_size
-        self._alpha = (ALPHA if self._has_critic else 6.0) if alpha is None else alpha
+        self._alpha = (30.0 if self._has_critic else 6.0) if alpha is None else alpha
         self._norm = "fisher" if norm is None else norm
         self._normalize_values = normalize_values is None or normalize_values
         if not isinstance(self._batch_size, int | np.integer) or self._batch_size < 1 + self._normalize_values:
@@ -117,8 +116,8 @@ class CubicSampler(BaseSampler):
             return to_value(param_distribution, plan[key])
         theta = self._theta(thetas, key)
         draw = self._family(key).draws(theta, self._rng(trial.number, zlib.crc32(key.encode())), 1).item()
-        if not self._has_critic:  # only what is recorded here enters the score, which keeps enqueued and fixed values out
-            study._storage.set_trial_system_attr(trial._trial_id, DRAW_PREFIX + key, [theta.tolist(), draw])
+        # Without a critic, only what is recorded here enters the score, which keeps enqueued and fixed values out of it
+        study._storage.set_trial_system_attr(trial._trial_id, DRAW_PREFIX + key, [theta.tolist(), draw])
         return to_value(param_distribution, draw)
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:

@@ -51,6 +51,10 @@ def _run_script(command: str) -> None:
         path.write_text(card, encoding="utf-8")
         save_metadata(path, metadata)
 
+    def generate_metadata(*arguments: Any) -> dict[str, Any]:
+        """The Zoo imports it by this name, which later releases of its hub package have dropped."""
+        return import_module("huggingface_sb3.push_to_hub")._generate_metadata(*arguments).to_dict()
+
     changes: dict[str, dict[str, Any]] = {
         "benchmark": {"subprocess.call": call_ours},
         "record_training": {"subprocess.call": call_ours},
@@ -61,6 +65,8 @@ def _run_script(command: str) -> None:
     with ExitStack() as stack:
         for target, replacement in changes.get(command, {}).items():
             stack.enter_context(patch(target, replacement))
+        if command == "push_to_hub":
+            vars(import_module("huggingface_sb3.push_to_hub")).setdefault("generate_metadata", generate_metadata)
         runpy.run_module(f"rl_zoo3.{command}", run_name="__main__")
 
 

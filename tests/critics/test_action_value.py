@@ -26,7 +26,7 @@ class Counter(Toy):
 def test_returns_are_the_weighted_mean_of_the_n_step_returns():
     rewards, values = np.random.normal(size=(2, 1, 9))
     kinds = np.array([[STEP, STEP, CUT_OFF, STEP, STEP, TERMINAL, STEP, STEP, STEP]])
-    returns = lambda_returns(rewards, values, kinds, gamma=0.9, trace=0.7)[0]
+    returns = lambda_returns(rewards, values, kinds, gamma=0.9, traces=np.full((1, 9), 0.7))[0]
     values[0, 6] = 0.0  # as seen from the terminal step before it
     for t, end in {0: 2, 1: 2, 3: 6, 4: 6, 5: 6, 6: 8, 7: 8}.items():
         n_step = [sum(0.9**k * rewards[0, t + k] for k in range(n)) + 0.9**n * values[0, t + n] for n in range(1, end - t + 1)]
@@ -85,7 +85,8 @@ def test_the_replay_is_saved_apart_and_checked_when_loaded(tmp_path):
 def test_training_resumes_gently_without_the_replay(tmp_path):
     CRPN("MlpPolicy", Copy(), n_steps=256, seed=0).learn(3072).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", Copy())
-    assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > -0.02
+    before = score(model, Copy)
+    assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
 
 
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
@@ -121,19 +122,16 @@ def test_training_noise_is_correlated_in_time_and_predicts_is_not(settings, corr
     assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
-def test_the_optimizer_solves_an_ill_conditioned_regression_that_adam_cannot():
-    inputs = th.randn(256, 8) @ (th.linalg.qr(th.randn(8, 8))[0] * th.logspace(0, -2, 8)).T
-    targets, losses = inputs @ th.randn(8, 2), []
-    for kind in ("soap", "adam"):
-        layer = th.nn.Linear(8, 2, bias=False)
-        optimizer = Soap(layer) if kind == "soap" else th.optim.Adam(layer.parameters())
-        for step in range(200):
-            rate, loss = 0.05 * (1 - step / 200), (layer(inputs) - targets).square().mean()
-            (layer.weight.grad,) = gradients = th.autograd.grad(loss, layer.weight)
-            if kind == "soap":
-                optimizer.step(gradients, rate)
-            else:
-                optimizer.param_groups[0]["lr"] = rate
-                optimizer.step()
-        losses.append(loss.item())
+def test_the_optimizer_starts_as_adamw_and_then_outruns_it_on_correlated_inputs():
+    mixing, truth = (th.linalg.qr(th.randn(8, 8))[0] * th.logspace(0, -2, 8)).T, th.randn(8, 8)
+    ours, theirs = (th.nn.Linear(8, 8, bias=False) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    soap, adam = Soap(ours), th.optim.AdamW(theirs.parameters(), betas=(0.9, 0.99), eps=1e-12)
+    for step in range(300):
+        inputs, adam.param_groups[0]["lr"] = th.randn(16, 8) @ mixing, 0.1 * (1 - step / 300)
+        losses = [(layer(inputs) - inputs @ truth).square().mean() for layer in (ours, theirs)]
+        soap.step(th.autograd.grad(losses[0], ours.weight), adam.param_groups[0]["lr"])
+        (theirs.weight.grad,) = th.autograd.grad(losses[1], theirs.weight)
+        adam.step()
+        assert step > 10 or th.allclose(ours.weight, theirs.weight, atol=1e-5)
     assert losses[0] < losses[1] / 10

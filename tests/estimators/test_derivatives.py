@@ -133,7 +133,7 @@ def test_gradient_and_hessian_use_their_own_numbers_of_episodes(m, b, monkeypatc
     monkeypatch.setattr(derivatives, "SampledHessian", lambda *args: sizes.append(args[1].n_episodes) or real(*args))
     monkeypatch.setattr(derivatives, "policy_gradient", lambda actor, part: sizes.append(part.n_episodes) or actor.vector())
     model = tabular_model(SADDLE, **UNBIASED | dict(n_episodes=m, n_hessian_episodes=lambda _: b)).learn(1)
-    assert (steps_of(model).n_episodes, *sizes) == (7, b, m)
+    assert (steps_of(model).n_episodes, sizes[0], sum(sizes[1:])) == (7, b, m)
 
 
 def test_an_episode_that_is_cut_between_the_halves_counts_once():

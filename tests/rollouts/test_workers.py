@@ -27,7 +27,7 @@ class InTurn(DummyVecEnv):
         return obs
 
     def _play(self, order):
-        return [(player.play(order), None) for player in self.players]
+        return [segment for player in self.players for segment in player.play(order)]
 
 
 @pytest.mark.parametrize("sampling", [dict(n_steps=9), dict(n_episodes=7)])

@@ -70,9 +70,9 @@ def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
 @pytest.mark.parametrize(("algo", "sampler"), [("crpn", "tpe"), ("acrpn", "cubic"), ("reinforce", "cubic"), ("a2c", "cubic")])
 def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
     common = f"train --algo {algo} --env CartPole-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name s"
-    zoo(f"{common} --optimize --sampler {sampler} --n-trials 2 --n-evaluations 1 --no-optim-plots")
+    zoo(f"{common} --optimize --sampler {sampler} --n-trials 2 --n-startup-trials 1 --n-evaluations 1 --no-optim-plots")
     trial = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials[1]
-    assert trial.value > 0 and any(key.startswith("sb3_crpn:") for key in trial.system_attrs) == (sampler == "cubic")
+    assert trial.value > 0 and ("sb3_crpn:plan" in trial.system_attrs) == (sampler == "cubic")
     if algo in ALGORITHMS:
         zoo(f"{common} --trial-id 1 --eval-freq -1")
         assert ALGORITHMS[algo].load(f"logs/{algo}/CartPole-v1_2/CartPole-v1.zip").gamma == 1 - trial.params["one_minus_gamma"]
