@@ -15,7 +15,7 @@ parser.add_argument("--output", type=Path, default=Path("logs"))
 parser.add_argument("--gif", type=Path, help="also draw the walk, which needs OpenGL")
 args = parser.parse_args()
 
-model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tensorboard"), seed=0)
+model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tensorboard"), seed=1000)
 model.learn(args.steps, progress_bar=True)
 model.save(args.output / "crpn_humanoid")
 

@@ -129,7 +129,7 @@ class RayVecEnv(VecEnv):
         self._pending: list[tuple[int, Any]] = []
         try:
             for part in self._slices:
-                self._workers.append(worker_class.remote(os.getcwd(), cloudpickle.dumps(env_fns[part]), part.start))
+                self._workers.append(worker_class.remote(os.getcwd(), cloudpickle.dumps(env_fns[part]), int(part.start)))
             observation_space, action_space, metadata = self._receive([self._send(i, "describe") for i in range(n_workers)])[0]
             self.num_envs = len(env_fns)
             super().__init__(len(env_fns), observation_space, action_space)

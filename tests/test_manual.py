@@ -55,8 +55,6 @@ def test_links_lead_somewhere(page):
 )
 def test_examples_run(command, expected, monkeypatch, capsys):
     name, *flags = command.split()
-    if name == "search_knowledge_graph":
-        pytest.importorskip("pykeen")
     monkeypatch.setattr(sys, "argv", [name, *flags])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert expected in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -125,8 +126,9 @@ class PolicyGradient(Checkpointed):
         if self.scale_actions:
             scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._collection().noise)
         arguments = self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
-        self.rollout_buffer = buffer_class(self.observation_space)(1, *arguments)  # each rollout sizes it
-        self.rollout_buffer.buffer_size = self._now("n_steps") or 1
+        self.rollout_buffer = buffer = buffer_class(self.observation_space)(1, *arguments)
+        with suppress(ValueError):  # a stored model still loads, and predicts, if its rollout is over the limit
+            make_recorder(buffer, self._quota(None), self.n_envs)
         self._collector = Collector(self.n_envs, Noise(self._rng))
         self._setup_parts()
         self._actor: Actor | None = None

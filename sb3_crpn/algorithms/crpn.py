@@ -179,6 +179,7 @@ class CRPN(PolicyGradient):
         self.n_critic_updates = n_critic_updates
         self.batch_size = batch_size
         self._defaulted: dict[str, list[Any]] = {}
+        self._defaults_of: str | None = None
         super().__init__(
             policy=policy,
             env=env,
@@ -207,27 +208,33 @@ class CRPN(PolicyGradient):
         )
 
     def _setup_settings(self) -> None:
-        # A loaded model has the values that its defaults stood for. They follow the critic, which `load` may change.
-        for name, (given, meant) in self._defaulted.items():
-            if getattr(self, name) == meant:
-                setattr(self, name, given)
-        given = dict(vars(self))
-        self.critic, reason = defaults.choose_critic(self.critic, self.policy, given)
-        if self.verbose >= 1:
-            print(f"Using the {self.critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
-        meanings = defaults.arguments(self.critic, get_action_dim(self.action_space)) | dict(critic=self.critic)
-        self._defaulted = {
-            name: [given[name], meant]
-            for name, meant in meanings.items()
-            if given[name] == "auto" or (given[name] is None and name in defaults.EPISODE_RETURN_ARGUMENTS)
-        }
-        for name, (_, meant) in self._defaulted.items():
-            setattr(self, name, meant)
+        self._choose_defaults()
         super()._setup_settings()
         if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
+
+    def _choose_defaults(self) -> None:
+        """
+        ``_defaulted`` has what was given for each setting that was left to us, and what that came to mean. A loaded model
+        keeps its values, unless an argument of ``load`` changes its critic.
+        """
+        given = vars(self) | {
+            name: first for name, (first, meant) in self._defaulted.items() if name != "critic" or self.critic == meant
+        }
+        critic, reason = defaults.choose_critic(given["critic"], self.policy, given)
+        if self.verbose >= 1:
+            print(f"Using the {critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
+        meanings = defaults.arguments(critic, get_action_dim(self.action_space)) | dict(critic=critic)
+        stale = critic != self._defaults_of
+        for name, meant in meanings.items():
+            if name in self._defaulted and not (stale and getattr(self, name) == self._defaulted[name][1]):
+                continue
+            if given[name] == "auto" or (given[name] is None and name in defaults.EPISODE_RETURN_ARGUMENTS):
+                self._defaulted[name] = [given[name], meant]
+                setattr(self, name, meant)
+        self._defaults_of = critic
 
     def _uses_action_values(self) -> bool:
         return self.critic == "action_value" and self.use_critic and self.n_episodes is None

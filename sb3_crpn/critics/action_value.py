@@ -25,7 +25,7 @@ from sb3_crpn.rollouts.batch import Batch, chunk_size, map_obs, to_tensor
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
 
-LAMBDA = 0.85
+LAMBDA = 0.8
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 SEGMENT = 16  # steps that one return may look ahead
 ROUND = 8192  # samples between fresh targets
@@ -35,7 +35,7 @@ RECENT_STEPS = 2048
 RECENT_SHARE = 0.25
 N_STATES = 1024
 WARM_UP_STEPS = 8192
-MATURE_STEPS = 2**15  # beyond this a rollout is ever less news, so the critic and the policy move more gently
+MATURE_STEPS = 2**16  # beyond this a rollout is ever less news, so the critic and the policy move more gently
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
 
@@ -192,7 +192,8 @@ class _Sampler:
             distances[part] = seen.distances.view(shape).cpu().numpy()
             rewards[part], kinds[part] = rows.rewards.reshape(shape), rows.kinds.reshape(shape)
         inputs[:, :, n_features] = self._tensor(ages[:, :-1] % self.replay.size() / self.replay.size())
-        traces = LAMBDA * ON_POLICY / np.maximum(distances, ON_POLICY)
+        # Long traces hold the values to an older policy's. Where episodes can fail, that is what keeps one critic sober.
+        traces = LAMBDA * ON_POLICY / np.maximum(distances * (TERMINAL not in kinds), ON_POLICY)
         returns = lambda_returns(rewards.clip(-ceiling, ceiling), values, kinds, self.now.gamma, traces)
         # A row with no action of its own gives way to the one before it, or after it
         rows_at, columns = (kinds[:, :-1] == CUT_OFF).nonzero()

@@ -52,7 +52,7 @@ def test_an_argument_of_the_episode_return_estimators_keeps_them(algorithm, sett
 def test_a_saved_model_keeps_its_critic_and_its_settings(tmp_path):
     for settings, critic in [({}, "action_value"), (dict(gae_lambda="auto"), "value"), (dict(critic="value"), "value")]:
         model = CRPN("MlpPolicy", Toy(), **settings)
-        model.momentum = 0.25
+        model.momentum, model.hessian_trace = 0.25, 0.5
         model.save(tmp_path / "model")
         loaded = CRPN.load(tmp_path / "model")
         assert (loaded.critic, loaded.momentum, loaded.target_kl) == (critic, 0.25, model.target_kl)
