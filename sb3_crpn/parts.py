@@ -32,8 +32,8 @@ class Settings:
     target_kl: float | None = None
     adaptive_kl: bool = False
     solver: str | CubicSolver = "auto"
-    #: Whether each Hessian-vector product is a pass through a network for images
-    dear_products: bool = False
+    #: Whether observations hold images, which makes each Hessian-vector product dear
+    images: bool = False
     #: Of the solver "auto": far below the gradient's sampling error, and within reach of float32 products
     tolerance: float = 1e-2
     max_products: int = 1

@@ -184,9 +184,7 @@ class PolicyGradient(Checkpointed):
     def _settings(self) -> Settings:
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if hasattr(self, field.name)]
-        return Settings(
-            rng=self._rng, dear_products=has_images(self.observation_space), **{name: self._now(name) for name in names}
-        )
+        return Settings(rng=self._rng, images=has_images(self.observation_space), **{name: self._now(name) for name in names})
 
     def learn(
         self: SelfPolicyGradient,

@@ -28,6 +28,7 @@ from sb3_crpn.estimators.pathwise import PathwiseEstimator
 from sb3_crpn.estimators.score import ScoreEstimator
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.moments import has_images
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers import CubicSolver
@@ -58,7 +59,7 @@ class CRPN(PolicyGradient):
     :param env: The environment, or its Gymnasium id
     :param learning_rate: The critic's learning rate at the start of each update, or a schedule
     :param n_steps: Steps from each environment per update, or a schedule. By default 512 in all and at least 8 each with
-        the action-value critic, and otherwise 1,024 and 16.
+        the action-value critic, and otherwise 1,024 (256 on images) and 16.
     :param critic: "action_value" differentiates a learned ``Q(s, a)``, and "value" weighs steps by their advantages.
         "auto" is the first for bounded Box actions, a Gaussian policy and no images, unless an argument marked * is given.
     :param max_replay_bytes: The most memory that the action-value critic keeps of past steps
@@ -69,7 +70,8 @@ class CRPN(PolicyGradient):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 0.7 with the action-value critic; else 0.01 for one action dimension, 0.04 for two and 0.06 for more.
+        fixed. "auto" is 0.7 with the action-value critic; else 0.01 for one action dimension, 0.04 for two and 0.06 for more,
+        and at least 0.03 on images.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
@@ -226,7 +228,9 @@ class CRPN(PolicyGradient):
         critic, reason = defaults.choose_critic(given["critic"], self.policy, given)
         if self.verbose >= 1:
             print(f"Using the {critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
-        meanings = defaults.arguments(critic, get_action_dim(self.action_space)) | dict(critic=critic)
+        meanings = defaults.arguments(critic, get_action_dim(self.action_space), has_images(self.observation_space)) | dict(
+            critic=critic
+        )
         stale = critic != self._defaults_of
         for name, meant in meanings.items():
             if name in self._defaulted and not (stale and getattr(self, name) == self._defaulted[name][1]):
@@ -240,9 +244,8 @@ class CRPN(PolicyGradient):
         return self.critic == "action_value" and self.use_critic and self.n_episodes is None
 
     def _collection(self) -> defaults.Collection:
-        return defaults.collection(
-            "action_value" if self._uses_action_values() else "value", get_action_dim(self.action_space)
-        )
+        critic = "action_value" if self._uses_action_values() else "value"
+        return defaults.collection(critic, get_action_dim(self.action_space), has_images(self.observation_space))
 
     def _settings(self) -> Settings:
         now = super()._settings()
@@ -287,7 +290,7 @@ class CRPN(PolicyGradient):
         coordinates = parts.norm.coordinates(actor, estimate, now)
         model, trust = parts.smoothing.model(estimate, coordinates, now)
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
-        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now)
+        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now if trust else replace(now, hessian=None))
         kl = move.take(proposal.step, proposal.kl, bounds.limit)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),

@@ -41,14 +41,14 @@ class Collection(NamedTuple):
     correlation: float = 0.0
 
 
-def collection(critic: str, dimensions: int) -> Collection:
+def collection(critic: str, dimensions: int, images: bool) -> Collection:
     """Few actions need bold, lasting noise to get anywhere. With many, that only throws a robot on its back."""
     if critic == "value":
-        return Collection()
+        return Collection(256) if images else Collection()  # a network for images needs more steps to find its features
     return Collection(512, 8, min(max(math.sqrt(0.5 / dimensions), MIN_NOISE), 0.5), 0.9**dimensions)
 
 
-def arguments(critic: str, dimensions: int) -> dict[str, Any]:
+def arguments(critic: str, dimensions: int, images: bool) -> dict[str, Any]:
     """What "auto" and None stand for."""
     shared = dict(
         gae_lambda=max(1 - 0.04 * math.sqrt(dimensions), 0.8),
@@ -57,7 +57,7 @@ def arguments(critic: str, dimensions: int) -> dict[str, Any]:
         discount_from_start=False,
     )
     if critic == "value":
-        target_kl = min(0.01 * dimensions**2, 0.06)
+        target_kl = min(max(0.01 * dimensions**2, 0.03 * images), 0.06)
         return shared | dict(target_kl=target_kl, adaptive_kl=True, momentum=0.4, n_critic_updates=10, batch_size=128)
     return shared | dict(target_kl=0.7, adaptive_kl=False, momentum=0.0, n_critic_updates=32, batch_size=256)
 

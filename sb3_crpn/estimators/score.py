@@ -16,6 +16,7 @@ from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
 DAMPING = Damping(overall=0.3, outputs=1.5)
+IMAGE_DAMPING = Damping(overall=0.01, outputs=1.5)  # pixels are not standardized, so their factors' eigenvalues are small
 
 
 @dataclass
@@ -51,7 +52,7 @@ class ScoreEstimator(Part):
             total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
         hessians: list[Operator] = [partial(_divided, each, size(for_hessian)) for each in sums]
         share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
-        return Estimate(total / size(for_gradient), batch, hessians, share, DAMPING, error)
+        return Estimate(total / size(for_gradient), batch, hessians, share, IMAGE_DAMPING if now.images else DAMPING, error)
 
 
 def _divided(operator: Operator, divisor: int, vector: th.Tensor) -> th.Tensor:

@@ -24,3 +24,13 @@ class CauchySolver:
         length = 2 * norm / (root + curvature) if curvature > 0 else (root - curvature) / alpha
         _, slope = model.value_and_gradient(length * direction, alpha, length * product)
         return model.solution(length * direction, alpha, bool(slope.norm() <= model.precision * norm), length * product)
+
+
+class FlatSolver:
+    """The minimum in closed form, for a model whose Hessian is known to be zero. It makes one copy of the gradient."""
+
+    def solve(self, model: CubicModel, alpha: float) -> CubicSolution:
+        norm = float(model.gradient.norm())
+        length = math.sqrt(2 * norm / alpha)
+        step = model.gradient.to(model._like) * (-length / norm if norm else 0.0)
+        return CubicSolution(step, -2 / 3 * norm * length, residual=0.0, n_products=0, converged=True, min_curvature=0.0)

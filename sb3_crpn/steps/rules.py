@@ -19,6 +19,7 @@ from sb3_crpn.solvers import (
     LanczosSolver,
     get_solver,
 )
+from sb3_crpn.solvers.cauchy import FlatSolver
 from sb3_crpn.solvers.model import NumericalError
 from sb3_crpn.steps.divergence import KLMeter
 from sb3_crpn.steps.norms import Coordinates
@@ -82,7 +83,7 @@ class CubicRule(Part):
 
     def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
         large = now.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
-        return _lanczos(DEAR_PRODUCTS if now.dear_products else MAX_PRODUCTS, now) if large else get_solver(now.solver)
+        return _lanczos(DEAR_PRODUCTS if now.images else MAX_PRODUCTS, now) if large else get_solver(now.solver)
 
     def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
         return search(partial(self._solver(model, now).solve, model))
@@ -131,8 +132,8 @@ class BudgetedRule(CubicRule):
 
 
 def _lanczos(max_products: int, now: Settings) -> CubicSolver:
-    """With no Hessian the Cauchy point is the minimum, which spares a large network the Krylov bases."""
-    return get_solver("cauchy") if now.dear_products and now.hessian is None else LanczosSolver(max_products, now.tolerance)
+    """With no Hessian, a network for images is spared the Krylov bases, which would double the memory that it takes."""
+    return FlatSolver() if now.images and now.hessian is None else LanczosSolver(max_products, now.tolerance)
 
 
 def _promises_little(proposal: Proposal, epsilon: float) -> bool:

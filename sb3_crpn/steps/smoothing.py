@@ -34,9 +34,12 @@ class Smoothing(Part):
     def trust(self) -> float:
         return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0
 
+    def _not_worthwhile(self, now: Settings) -> bool:
+        return now.images and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST
+
     def thrifty(self, now: Settings) -> Settings:
         """Where products are dear and the trust is low, the Hessian is only measured, and only now and then."""
-        if now.dear_products and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST:
+        if self._not_worthwhile(now):
             self.idle = (self.idle + 1) % PROBE_EVERY
             return replace(now, hessian=None) if self.idle else now
         return now
@@ -53,6 +56,7 @@ class Smoothing(Part):
             heading = coordinates.to_gradient(recalled(self.gradient, default=th.randn_like(estimate.gradient)))
             halves = [partial(product, [half], 1.0) for half in estimate.hessians]
             trust = self._trust(halves, estimate.share, probes=[heading, coordinates.noise(heading)])
+            trust *= not self._not_worthwhile(now)
         self.gradient = averaged(self.gradient, estimate.gradient, now.momentum)
         hessian = partial(product, estimate.hessians, trust) if trust else th.zeros_like
         return CubicModel(coordinates.to_gradient(self.gradient), hessian), trust

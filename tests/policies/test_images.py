@@ -5,7 +5,8 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from sb3_crpn import CRPN
+from sb3_crpn import CRPN, solve_cubic
+from sb3_crpn.solvers.cauchy import FlatSolver
 from sb3_crpn.steps.norms import _kronecker_factors
 from tests.helpers import Toy, collect, logged
 
@@ -43,7 +44,13 @@ def test_a_convolutions_factors_are_those_of_its_patches():
 def test_no_products_are_bought_on_images_while_the_hessian_is_not_trusted(shrink):
     logs = logged(small_model(n_steps=16, shrink_hessian=shrink), 16 * 5)
     assert [log["train/min_curvature"] == 0 for log in logs] == [shrink] * 5
-    assert max(log["train/solver_products"] for log in logs) <= 3
+    assert max(log["train/solver_products"] for log in logs) == (0 if shrink else 3)
+
+
+def test_the_step_without_a_hessian_is_the_dense_solvers():
+    gradient = th.randn(5)
+    flat, dense = (solve_cubic(gradient, th.zeros(5, 5), 2.0, solver) for solver in (FlatSolver(), "dense"))
+    assert th.allclose(flat.step, dense.step) and flat.model_value == pytest.approx(dense.model_value)
 
 
 def test_a_rollout_past_the_limit_is_refused_with_the_ways_out(algorithm):
