@@ -20,7 +20,7 @@ from sb3_crpn.critics.soap import Soap
 from sb3_crpn.critics.value import SCALE_RATE, ValueCritic, fit_values, rescale_head
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.scaling import ActionUnits, rescale
+from sb3_crpn.policies.scaling import ActionUnits, is_untrained, rescale
 from sb3_crpn.rollouts.batch import Batch, chunk_size, map_obs, to_tensor
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
@@ -35,6 +35,7 @@ RECENT_STEPS = 2048
 RECENT_SHARE = 0.25
 N_STATES = 1024
 WARM_UP_STEPS = 8192
+INHERITED_PATIENCE = 8  # times as long, for a policy that has something to lose
 MATURE_STEPS = 2**16  # beyond this a rollout is ever less news, so the critic and the policy move more gently
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
@@ -56,8 +57,11 @@ class ActionValueCritic(ValueCritic):
     """
     Peng's Q(lambda), with one network and no target network. It also teaches the policy's value network what it
     knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
+
+    :param inherited: Whether the policy was trained before this critic was
     """
 
+    inherited: bool = False
     network: QNetwork = field(init=False)
     optimizer: Soap = field(init=False)
     _: KW_ONLY
@@ -70,6 +74,7 @@ class ActionValueCritic(ValueCritic):
 
     def assess(self, rollout: Rollout, actor: Actor, now: Settings) -> ActionValues:
         new = Rows.of(rollout)
+        self.inherited |= not self.network.values.count and not is_untrained(actor.policy, "action_net")
         self.ceiling = self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
         self._replay.extend(new)
         for key, standardizer in self.network.observations.by_key().items():
@@ -96,10 +101,15 @@ class ActionValueCritic(ValueCritic):
             fit=CriticFit(
                 now.learning_rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))
             ),
-            readiness=min(max(size / min(WARM_UP_STEPS, self._replay.capacity), 0.1) ** 2, 1.0, 2 * MATURE_STEPS / size),
+            readiness=self._readiness(),
             values_at=lambda part: self.network.at(features[part]) if self.network.values.std > 0 else _flat,
             units=sampler.units,
         )
+
+    def _readiness(self) -> float:
+        size, patience = self._replay.size(), INHERITED_PATIENCE if self.inherited else 1
+        filled = max(size / min(patience * WARM_UP_STEPS, self._replay.capacity), 0.1 / patience)
+        return min(filled**2, 1.0, 2 * MATURE_STEPS / size)
 
     def _fit(self, inputs: th.Tensor, targets: th.Tensor, now: Settings, first_rate: float, last_rate: float) -> float:
         """One pass. Gives the mean squared error, in standardized units."""

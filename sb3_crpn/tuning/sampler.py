@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -146,9 +147,7 @@ class CubicSampler(BaseSampler):
             return {}, {}
         sign = -1.0 if study.direction == StudyDirection.MAXIMIZE else 1.0
         if not self._has_critic:
-            return _catch_up(
-                study, state, trials, self._batch_size, _has_draws, lambda *args: self._on_trials(*args, sign)
-            ), {}
+            return _catch_up(study, state, trials, self._batch_size, _has_draws, partial(self._on_trials, sign=sign)), {}
 
         from sb3_crpn.tuning.critic import Critic
 
@@ -161,7 +160,7 @@ class CubicSampler(BaseSampler):
         critic = Critic([history.setting_of(each) for each in finished], costs_of(finished, sign), whole)
         latest = {each.number for each in finished[-MAX_STEPS_AT_ONCE:]}
         thetas = _catch_up(
-            study, state, trials, 1, lambda each: each.number in latest, lambda *args: self._on_critic(*args, critic)
+            study, state, trials, 1, lambda each: each.number in latest, partial(self._on_critic, critic=critic)
         )
         return thetas, self._plan(study, trial, thetas, critic, history)
 

@@ -89,6 +89,14 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
 
 
+def test_a_policy_that_was_trained_elsewhere_gets_a_longer_warm_up():
+    fresh, cloned = (
+        CRPN("MlpPolicy", Copy(), n_steps=1024, n_critic_updates=1, normalize_observations=False) for _ in range(2)
+    )
+    cloned.policy.action_net.weight.data *= 2
+    assert [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)] == pytest.approx([0.7 / 8**2, 0.7 / 64**2])
+
+
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     def flip(callback):
         buffer = callback.model.rollout_buffer
