@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
-from sb3_crpn.critics import action_value
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
@@ -34,10 +33,9 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
 
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
 @pytest.mark.parametrize("critic", ["value", "action_value"])
-def test_every_solver_learns(solver, critic, monkeypatch):
-    monkeypatch.setattr(action_value, "WARM_UP_STEPS", 256)
+def test_every_solver_learns(solver, critic):
     settings = dict(n_steps=128, solver=solver, critic=critic, policy_kwargs=dict(net_arch=[]), seed=0)
-    model = CRPN("MlpPolicy", Toy(length=1), **settings).learn(1920 if critic == "value" else 640)
+    model = CRPN("MlpPolicy", Toy(length=1), **settings).learn(1920)
     assert abs(model.predict(np.zeros(4), deterministic=True)[0][0] - 0.5) < 0.2
 
 

@@ -130,16 +130,18 @@ def test_training_noise_is_correlated_in_time_and_predicts_is_not(settings, corr
     assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
-def test_the_optimizer_starts_as_adamw_and_then_outruns_it_on_correlated_inputs():
-    mixing, truth = (th.linalg.qr(th.randn(8, 8))[0] * th.logspace(0, -2, 8)).T, th.randn(8, 8)
-    ours, theirs = (th.nn.Linear(8, 8, bias=False) for _ in range(2))
-    theirs.load_state_dict(ours.state_dict())
-    soap, adam = Soap(ours), th.optim.AdamW(theirs.parameters(), betas=(0.9, 0.99), eps=1e-12)
-    for step in range(300):
-        inputs, adam.param_groups[0]["lr"] = th.randn(16, 8) @ mixing, 0.1 * (1 - step / 300)
-        losses = [(layer(inputs) - inputs @ truth).square().mean() for layer in (ours, theirs)]
-        soap.step(th.autograd.grad(losses[0], ours.weight), adam.param_groups[0]["lr"])
-        (theirs.weight.grad,) = th.autograd.grad(losses[1], theirs.weight)
-        adam.step()
-        assert step > 10 or th.allclose(ours.weight, theirs.weight, atol=1e-5)
-    assert losses[0] < losses[1] / 10
+def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():
+    layer = th.nn.Linear(3, 2, bias=False)
+    soap, weight = Soap(layer), layer.weight.detach().double().numpy().ravel()
+    basis, (first, second), left, right = np.eye(6), np.zeros((2, 6)), 0, 0
+    for t in range(1, 41):
+        gradient = np.array([[1, 1], [0, 1]]) @ np.random.normal(size=(2, 3)) @ np.tril(np.ones((3, 3)))
+        soap.step((th.tensor(gradient).float(),), 0.1)
+        left, right = 0.95 * left + gradient @ gradient.T, 0.95 * right + gradient.T @ gradient
+        if t % 16 == 0:
+            old, basis = basis, np.kron(np.linalg.eigh(left)[1], np.linalg.eigh(right)[1])
+            first, second = basis.T @ old @ first, (basis.T @ old) ** 2 @ second
+        rotated = basis.T @ gradient.ravel()
+        first, second = 0.9 * first + 0.1 * rotated, 0.99 * second + 0.01 * rotated**2
+        weight = 0.999 * weight - 0.1 * basis @ (first / (1 - 0.9**t) / np.sqrt(second / (1 - 0.99**t)))
+    np.testing.assert_allclose(layer.weight.detach().ravel(), weight, atol=1e-4)
