@@ -62,7 +62,7 @@ def fresh(**job) -> Record:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    jobs = [dict(agent=agent, seed=seed, steps=8192) for seed in (1000, 2000) for agent in ALGORITHMS]
+    jobs = [dict(agent=agent, seed=seed, steps=8192) for seed in (1000,) for agent in ALGORITHMS]
     records = run_missing(fresh, jobs, RESULTS / "images.jsonl", parser.parse_args().workers)
     rows = [
         [agent, *(" / ".join(str(each[name]) for each in select(records, agent=agent)) for name in ("final", "cpu", "mib"))]

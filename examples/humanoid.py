@@ -1,4 +1,4 @@
-"""Train Humanoid with the defaults, save the model, load it and let it walk."""
+"""Train Humanoid with the defaults, save the model, load it and evaluate it."""
 
 import argparse
 from pathlib import Path
@@ -23,11 +23,17 @@ mean, std = evaluate_policy(CRPN.load(args.output / "crpn_humanoid"), model.get_
 print(f"Return over 10 episodes: {mean:.0f} +/- {std:.0f}")
 print(f"Model: {args.output / 'crpn_humanoid.zip'}\nCurves: tensorboard --logdir {args.output / 'tensorboard'}")
 
-if args.gif:
-    env, frames = gym.make("Humanoid-v4", render_mode="rgb_array", width=200, height=200), []
-    obs, _ = env.reset(seed=0)
-    for step in range(400):
-        obs, *_ = env.step(model.predict(obs, deterministic=True)[0])
-        if step >= 200 and step % 4 == 0:
-            frames.append(Image.fromarray(env.render()).quantize(48))
-    frames[0].save(args.gif, save_all=True, append_images=frames[1:], duration=60, loop=0)
+if args.gif:  # steps 300 to 500 of the first episode that gets that far
+    env = gym.make("Humanoid-v4", render_mode="rgb_array", width=200, height=200, camera_name="track")
+    for seed in range(10):
+        (obs, _), frames = env.reset(seed=seed), []
+        for step in range(500):
+            obs, _, fallen, *_ = env.step(model.predict(obs, deterministic=True)[0])
+            if fallen:
+                break
+            if step >= 300 and step % 4 == 0:
+                frames.append(Image.fromarray(env.render()).quantize(48))
+        else:
+            frames[0].save(args.gif, save_all=True, append_images=frames[1:], duration=60, loop=0)
+            break
+    env.close()
