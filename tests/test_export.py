@@ -17,7 +17,8 @@ DICT = spaces.Dict(image=spaces.Box(0, 255, (1, 36, 36), np.uint8), vector=BOX, 
     ("policy", "observation_space", "action_space", "masked"),
     [
         ("MlpPolicy", BOX, spaces.Box(2, 8, (2, 2)), False),
-        ("MultiInputPolicy", DICT, spaces.Discrete(3), False),
+        ("MultiInputPolicy", DICT, spaces.Box(-1, 1, (6,)), False),
+        ("MlpPolicy", BOX, spaces.Discrete(3), False),
         ("MlpPolicy", BOX, spaces.MultiDiscrete([2, 3]), True),
     ],
 )
