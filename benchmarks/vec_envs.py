@@ -53,10 +53,10 @@ def main() -> None:
 
     rows = [["", "DummyVecEnv, steps/s", "RayVecEnv", "With act_in_workers"]]
     for task in ["CartPole-v1", "Humanoid-v4"]:
-        dummy, ray = (make(task, 8, n_workers) for n_workers in (0, args.workers))
+        dummy, ray = (make(task, 100, n_workers) for n_workers in (0, args.workers))
         cases = [(dummy, {}), (ray, {}), (ray, dict(act_in_workers=True))]
         for train in [False, True][: 1 + (task != "CartPole-v1")]:
-            base, *others = (rate(env, args.seconds, train, n_steps=512, **settings)[0] for env, settings in cases)
+            base, *others = (rate(env, args.seconds, train, n_steps=64, **settings)[0] for env, settings in cases)
             rows.append(
                 [
                     f"{'Training' if train else 'Collection'} on {task}",
@@ -67,14 +67,14 @@ def main() -> None:
         if task == "Humanoid-v4":
             sent, play = [], ray._play
             ray._play = lambda order, sent=sent, play=play: sent.append(play(order)) or sent[-1]
-            model = rate(ray, 1e-3, False, n_steps=512, act_in_workers=True)[2]
+            model = rate(ray, 1e-3, False, n_steps=64, act_in_workers=True)[2]
             start = time.perf_counter()
             model.train()
             print(
                 f"An update: {time.perf_counter() - start:.2f} s; {len(_pack(model.policy)):,} bytes to each worker",
                 end="",
             )
-            print(f", and {len(pickle.dumps(sent[-1])) // 4096:,} back for each step")
+            print(f", and {len(pickle.dumps(sent[-1])) // 6400:,} back for each step")
         ray.close()
 
     dummy, ray = (make("CartPole-v1", 50, n_workers) for n_workers in (0, args.workers))

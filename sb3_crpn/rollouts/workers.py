@@ -158,7 +158,7 @@ def _pack(policy: ActorCriticPolicy) -> bytes:
     """Without what only learning needs."""
     light, file = copy.copy(policy), io.BytesIO()
     vars(light).pop("save", None)
-    vars(light).update(optimizer=None, action_dist=copy.copy(policy.action_dist))
+    vars(light).update(optimizer=None, _load_state_dict_pre_hooks={}, action_dist=copy.copy(policy.action_dist))
     vars(light.action_dist).update(distribution=None)
     th.save(light, file, pickle_module=cloudpickle)
     return file.getvalue()
