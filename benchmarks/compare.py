@@ -30,7 +30,7 @@ SUITES = {
     "mujoco": grid(["CRPN"], MUJOCO, SEEDS) + grid(["PPO", "TRPO", "TRPO, matched"], MUJOCO, SEEDS, n_envs=8),
     "classic": grid(["CRPN"], {"Pendulum-v1": 20_000, "MountainCarContinuous-v0": 20_000}, SEEDS[:3]),
     "value": grid(["CRPN, value critic"], {"Humanoid-v4": 200_000}, SEEDS[:2], n_envs=8),
-    "untuned": grid(["CRPN", "CRPN, value critic"], UNTUNED, SEEDS[:2]),
+    "untuned": grid(["CRPN", "CRPN, value critic"], UNTUNED, SEEDS[:2]),  # needs `pip install box2d`
     "ablation": grid(["CRPN", "CRPN, no Hessian"], MUJOCO, SEEDS),
     "target_kl": [
         job
@@ -54,7 +54,7 @@ def with_cpu_limit(job: Record, done: list[Record]) -> Record:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["mujoco", "classic", "value", "untuned", "target_kl"])
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["mujoco", "classic", "value"])
     parser.add_argument("--quick", action="store_true", help="two seeds of 16,000 steps on Hopper, written to logs/")
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
