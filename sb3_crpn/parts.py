@@ -28,6 +28,7 @@ class Settings:
     hessian_trace: float = 1.0
     shrink_hessian: bool = False
     momentum: float = 0.0
+    averaging: float = 0.0
     alpha: float = 1.0
     target_kl: float | None = None
     adaptive_kl: bool = False

@@ -33,6 +33,7 @@ from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers import CubicSolver
 from sb3_crpn.solvers.dense import check_dense_size
+from sb3_crpn.steps.averaging import Averaging
 from sb3_crpn.steps.norms import NORMS, EuclideanNorm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
@@ -47,6 +48,7 @@ class CubicParts(Parts):
     norm: EuclideanNorm
     smoothing: Smoothing
     rule: CubicRule
+    averaging: Averaging
 
 
 class CRPN(PolicyGradient):
@@ -81,6 +83,8 @@ class CRPN(PolicyGradient):
     :param norm: The norm of the cubic term: "fisher" or "euclidean"
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
+    :param averaging: The policy is a moving average, with this decay, of the steps' results, and each step starts from the
+        last result. "auto" is 0.92 with the action-value critic, and otherwise 0. Unused with ACRPN's ``epsilon``.
     :param gamma: The discount factor
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
@@ -145,6 +149,7 @@ class CRPN(PolicyGradient):
         shrink_hessian: bool = True,
         norm: Literal["fisher", "euclidean"] = "fisher",
         momentum: float | Literal["auto"] = "auto",
+        averaging: float | Literal["auto"] = "auto",
         gamma: float = 0.995,
         discount_from_start: bool | None = None,
         use_critic: bool = True,
@@ -177,6 +182,7 @@ class CRPN(PolicyGradient):
         self.shrink_hessian = shrink_hessian
         self.norm = norm
         self.momentum = momentum
+        self.averaging = averaging
         self.use_critic = use_critic
         self.n_critic_updates = n_critic_updates
         self.batch_size = batch_size
@@ -258,8 +264,15 @@ class CRPN(PolicyGradient):
             self.replay_buffer = self.replay_buffer or Replay(self.observation_space, self.action_space, self.max_replay_bytes)
             critic = partial(ActionValueCritic, policy=self.policy, replay=self.replay_buffer)
             estimator = partial(PathwiseEstimator)
-        norm, rule = partial(NORMS[self.norm]), partial(self._RULE)
-        self._keep_parts(CubicParts, critic=critic, estimator=estimator, norm=norm, smoothing=partial(Smoothing), rule=rule)
+        self._keep_parts(
+            CubicParts,
+            critic=critic,
+            estimator=estimator,
+            norm=partial(NORMS[self.norm]),
+            smoothing=partial(Smoothing),
+            rule=partial(self._RULE),
+            averaging=partial(Averaging),
+        )
 
     def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
         """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
@@ -283,7 +296,9 @@ class CRPN(PolicyGradient):
             check_second_derivatives(actor, sample)
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
-        parts, move = self._parts, Move(actor, rollout.steps, now)
+        parts = self._parts
+        fall_back = parts.averaging.go_ahead(actor, rollout.steps, now)
+        move = Move(actor, rollout.steps, now)
         now = parts.smoothing.thrifty(now)
         signal = parts.critic.assess(rollout, actor, now)
         estimate = parts.estimator.estimate(actor, signal, rollout, now)
@@ -291,7 +306,7 @@ class CRPN(PolicyGradient):
         model, trust = parts.smoothing.model(estimate, coordinates, now)
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now if trust else replace(now, hessian=None))
-        kl = move.take(proposal.step, proposal.kl, bounds.limit)
+        kl = fall_back(move.take(proposal.step, proposal.kl, bounds.limit), bounds.limit)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),

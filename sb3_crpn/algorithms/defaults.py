@@ -9,13 +9,14 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.estimators.pathwise import target_noise
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.distributions import has_custom_distribution
 from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import UNBOUNDED
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 2
+DEFAULTS_VERSION = 3
 #: Arguments that only the episode-return estimators have. None means that one was not given.
 EPISODE_RETURN_ARGUMENTS = (
     "n_episodes",
@@ -45,7 +46,8 @@ def collection(critic: str, dimensions: int, images: bool) -> Collection:
     """Few actions need bold, lasting noise to get anywhere. With many, that only throws a robot on its back."""
     if critic == "value":
         return Collection(256) if images else Collection()  # a network for images needs more steps to find its features
-    return Collection(512, 8, min(max(math.sqrt(0.5 / dimensions), MIN_NOISE), 0.5), 0.9**dimensions)
+    noise = max(math.sqrt(0.5 / dimensions), MIN_NOISE, target_noise(dimensions))
+    return Collection(512, 8, min(noise, 0.5), 0.9**dimensions)
 
 
 def arguments(critic: str, dimensions: int, images: bool) -> dict[str, Any]:
@@ -55,6 +57,7 @@ def arguments(critic: str, dimensions: int, images: bool) -> dict[str, Any]:
         normalize_advantage=True,
         hessian_trace=0.9,
         discount_from_start=False,
+        averaging=0.0 if critic == "value" else 0.92,
     )
     if critic == "value":
         target_kl = min(max(0.01 * dimensions**2, 0.03 * images), 0.06)

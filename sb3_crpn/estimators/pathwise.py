@@ -24,8 +24,13 @@ from sb3_crpn.solvers.model import Operator
 DAMPING = Damping(overall=0.02, outputs=0.05)
 GAIN = 1.5  # the root mean square that the critic's slope in the action is scaled to
 OUT_OF_BOUNDS = 1.5
-TARGET_NOISE = 0.18  # as a share of half the action range
+PRIOR = 0.15  # within the bounds, this share of that stiffness draws the mean to the middle, where the critic has data
 ENTROPY_PULL = 0.05
+
+
+def target_noise(dimensions: int) -> float:
+    """As a share of half the action range. The critic needs more of it to tell the effects of many actions apart."""
+    return min(max(0.02 * dimensions, 0.18), 0.35)
 
 
 class _Half:
@@ -42,7 +47,8 @@ class _Half:
         values = signal.values_at(part)((mean + log_std.exp() * noise).clamp(units.low, units.high))
         (self.slopes,) = th.autograd.grad(-values.sum(), self.leaf, create_graph=curved)
         # Beyond the bounds the critic is flat, so a quadratic pulls the mean back
-        self.excess = (mean - mean.clamp(units.low, units.high)).detach()
+        excess = (mean - mean.clamp(units.low, units.high)).detach()
+        self.penalty_slope, self.penalty_curvature = excess + PRIOR * mean.detach(), (excess != 0) + PRIOR
 
     def pull_back(self, slopes: th.Tensor) -> th.Tensor:
         """``J^T u``."""
@@ -61,7 +67,7 @@ class _Half:
         def product(vector: th.Tensor) -> th.Tensor:
             change = self.push_forward(vector)
             curvature = scale * th.autograd.grad(self.slopes, self.leaf, change, retain_graph=True)[0]
-            curvature[0] += stiffness * (self.excess != 0) * change[0]
+            curvature[0] += stiffness * self.penalty_curvature * change[0]
             return self.pull_back(curvature / size)
 
         return product
@@ -81,7 +87,7 @@ class PathwiseEstimator(Part):
         scale, stiffness = GAIN / steepness if steepness else 0.0, OUT_OF_BOUNDS / math.sqrt(slopes.shape[2])
 
         slopes = scale * slopes
-        slopes[0] += stiffness * th.cat([half.excess for half in halves])
+        slopes[0] += stiffness * th.cat([half.penalty_slope for half in halves])
         # Each dimension's temperature cancels the critic's mean wish for less noise, and leaves a pull to the target entropy
         log_std = th.cat([half.leaf[1].detach() for half in halves]).mean(0)
         pull = ENTROPY_PULL * (log_std - self._target(actor, signal)) * bool(steepness)
@@ -95,4 +101,4 @@ class PathwiseEstimator(Part):
     def _target(actor: Actor, signal: ActionValues) -> th.Tensor:
         """Of the log standard deviation. A lower ``log_std_init`` is the user's choice, and is not undone."""
         chosen = (actor.policy.log_std_init or math.inf) - signal.units.radius.log()
-        return chosen.clamp(max=math.log(TARGET_NOISE))
+        return chosen.clamp(max=math.log(target_noise(signal.steps.actions.shape[1])))

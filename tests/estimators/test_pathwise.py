@@ -65,10 +65,11 @@ def test_the_derivatives_match_a_dense_float64_reference():
     slopes = th.func.grad(lambda both: values(both).sum())(start)
     scale = pathwise.GAIN / slopes[0].square().sum(1).mean().sqrt()
     wish = -scale * slopes[1].mean(0)
-    temperature = wish + 0.02 - pathwise.ENTROPY_PULL * (start[1, 0] - math.log(pathwise.TARGET_NOISE))
+    temperature = wish + 0.02 - pathwise.ENTROPY_PULL * (start[1, 0] - math.log(0.18))
 
     def cost(both):
-        penalty = pathwise.OUT_OF_BOUNDS / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square().sum(1)
+        squares = (both[0].abs() - 1).relu().square() + pathwise.PRIOR * both[0].square()
+        penalty = pathwise.OUT_OF_BOUNDS / math.sqrt(2) / 2 * squares.sum(1)
         return (-scale * values(both) + penalty - both[1] @ temperature).mean()
 
     jacobian = th.func.jacfwd(outputs)(theta)
