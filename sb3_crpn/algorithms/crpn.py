@@ -297,7 +297,7 @@ class CRPN(PolicyGradient):
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         parts = self._parts
-        fall_back = parts.averaging.go_ahead(actor, rollout.steps, now)
+        departure = parts.averaging.go_ahead(actor, rollout.steps, now)
         move = Move(actor, rollout.steps, now)
         now = parts.smoothing.thrifty(now)
         signal = parts.critic.assess(rollout, actor, now)
@@ -306,12 +306,14 @@ class CRPN(PolicyGradient):
         model, trust = parts.smoothing.model(estimate, coordinates, now)
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now if trust else replace(now, hessian=None))
-        kl = fall_back(move.take(proposal.step, proposal.kl, bounds.limit), bounds.limit)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit)
+        if departure:
+            kl = parts.averaging.fall_back(actor, departure, bounds.limit)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),
             approx_kl=kl,
-            entropy=move.meter.entropy(),
+            entropy=(departure or move).meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
             critic=signal.fit,
             solve=SolveStatistics.of(proposal, bounds, trust),

@@ -1,8 +1,8 @@
 """The policy as a moving average of the steps' results, in which much of the jitter from the critic's errors cancels."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch as th
 
@@ -15,6 +15,14 @@ EARLY_UPDATES = 6  # the newest result's share is at least this over their numbe
 MAX_TRIES = 6
 
 
+class Departure(NamedTuple):
+    """The policy that acted, a meter of the divergence from it, and the next result's share in the average."""
+
+    start: th.Tensor
+    meter: KLMeter
+    share: float
+
+
 @dataclass
 class Averaging(Part):
     """
@@ -25,28 +33,26 @@ class Averaging(Part):
     lead: th.Tensor | None = None
     count: int = 0
 
-    def go_ahead(self, actor: Actor, steps: Batch, now: Settings) -> Callable[[float, float], float]:
-        """
-        Put the policy at the last result. After the step, call what this returns with the step's divergence and its
-        limit: that leaves the policy at the new average, and gives the divergence from the old one.
-        """
+    def go_ahead(self, actor: Actor, steps: Batch, now: Settings) -> Departure | None:
+        """Put the policy at the last result. None means that this update's result is to stand as it is."""
         self.count += 1
         share, lead, self.lead = max(1 - now.averaging, EARLY_UPDATES / self.count), self.lead, None
         if share >= 1 or now.epsilon is not None:  # a test of stationarity must be of the policy that the user gets
-            return lambda kl, limit: kl
-        start, meter = actor.vector(), KLMeter(actor, steps)
-        actor.move(recalled(lead, default=th.zeros_like(start)))
+            return None
+        departure = Departure(actor.vector(), KLMeter(actor, steps), share)
+        actor.move(recalled(lead, default=th.zeros_like(departure.start)))
+        return departure
 
-        def fall_back(kl: float, limit: float) -> float:
-            whole = actor.vector() - start
-            actor.move(-whole)
-            # A limit that has fallen, as when the replay is lost, shortens a lead that was gained under the old one
-            for _ in range(MAX_TRIES):
-                if (kl := meter.after(share * whole)) < limit:
-                    actor.move(share * whole)
-                    self.lead = (1 - share) * whole
-                    return kl
-                whole *= max(0.8 * math.sqrt(limit / kl), 0.01)
-            return meter.so_far()
-
-        return fall_back
+    def fall_back(self, actor: Actor, departure: Departure, limit: float) -> float:
+        """From the step's result to the new average. Gives its divergence from the old one."""
+        start, meter, share = departure
+        whole = actor.vector() - start
+        actor.move(-whole)
+        # A limit that has fallen, as when the replay is lost, shortens a lead that was gained under the old one
+        for _ in range(MAX_TRIES):
+            if (kl := meter.after(share * whole)) < limit:
+                actor.move(share * whole)
+                self.lead = (1 - share) * whole
+                return kl
+            whole *= max(0.8 * math.sqrt(limit / kl), 0.01)
+        return meter.so_far()

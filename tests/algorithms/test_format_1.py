@@ -1,6 +1,9 @@
 """What commit 4300539 stored. Never regenerate these files: they stand for what users have."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -63,11 +66,16 @@ def replay(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", PINNED)
-def test_a_stored_model_takes_the_step_that_it_would_have_taken(name, monkeypatch):
+def test_a_stored_model_takes_the_step_that_it_would_have_taken(name, monkeypatch, request):
     """
     Two corrections are set aside. Format 1 let a new scale change the value critic's predictions, which is restored here.
     And its ``approx_kl`` left out the move of the observation statistics.
     """
+    if name == "paper" and os.environ.get("MKL_CBWR") != "COMPATIBLE":
+        # Newton-CG's last directions follow the rounding, which MKL makes alike on all processors only if told at its start
+        command = [sys.executable, "-m", "pytest", request.node.nodeid]
+        assert subprocess.run(command, cwd=ROOT, env=os.environ | dict(MKL_CBWR="COMPATIBLE")).returncode == 0
+        return
     monkeypatch.setattr(value, "rescale_head", lambda head, moments, targets: moments.update(targets, value.SCALE_RATE))
     taken, recorded, log, recorded_log = replay(name, monkeypatch)
     for key in recorded:

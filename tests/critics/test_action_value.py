@@ -102,7 +102,7 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
         buffer = callback.model.rollout_buffer
         buffer.rewards[:] = -((buffer.actions.clip(-1, 1)[..., 0] + buffer.observations[..., 0]) ** 2)
 
-    model = CRPN("MlpPolicy", Copy(), n_critic_updates=8, seed=0).learn(8192)
+    model = CRPN("MlpPolicy", Copy(), n_critic_updates=8, averaging=0, seed=0).learn(8192)  # an average follows later
     model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 

@@ -1,0 +1,56 @@
+"""The policy as a moving average of the steps' results."""
+
+import math
+
+import pytest
+import torch as th
+
+from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.steps.units import Move
+from tests.helpers import Hook, Toy, actor_vector, logged
+
+SMALL = dict(n_steps=16, n_critic_updates=1, hessian=None, normalize_observations=False, seed=0)
+
+
+def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(monkeypatch):
+    model, take, starts, results = CRPN("LinearPolicy", Toy(), averaging=0.5, **SMALL), Move.take, [], []
+
+    def watched(*args):
+        starts.append(actor_vector(model))
+        kl = take(*args)
+        results.append(actor_vector(model))
+        return kl
+
+    monkeypatch.setattr(Move, "take", watched)
+    model.target_kl = lambda remaining: 2 - remaining * 1.9  # a limit that rises never shortens the lead
+    model.learn(16 * 16)
+    average = results[0]
+    for count, result in enumerate(results, start=1):
+        average = average.lerp(result, min(max(0.5, 6 / count), 1))
+    assert th.allclose(th.stack(starts[1:]), th.stack(results[:-1]), atol=1e-6)
+    assert th.allclose(actor_vector(model), average, atol=1e-6) and not th.allclose(average, results[-1], atol=1e-3)
+
+
+def test_the_logs_are_of_the_policy_that_acts_and_a_fallen_limit_holds_for_it():
+    model, states, policies = CRPN("LinearPolicy", Toy(), critic="value", averaging=0.5, **SMALL), [], []
+
+    def remember(_):
+        states.append(th.tensor(model.rollout_buffer.observations[:, 0]))
+        policies.append((model.policy.action_net.weight.detach().clone(), model.policy.log_std.detach().exp()))
+
+    model.learn(16 * 12)
+    model.target_kl = 1e-5
+    log, _ = logged(model, 32, callback=Hook(rollout_end=remember), reset_num_timesteps=False)
+    old, new = (th.distributions.Normal(states[0].double() @ weight.double().T, std.double()) for weight, std in policies)
+    assert log["train/approx_kl"] == pytest.approx(th.distributions.kl_divergence(old, new).sum(1).mean().item(), rel=0.02)
+    assert 0 < log["train/approx_kl"] < 1e-5 and math.isclose(log["train/entropy"], old.entropy()[0].sum(), abs_tol=1e-5)
+
+
+def test_the_lead_is_saved_and_a_test_of_stationarity_has_none(tmp_path):
+    def lead(model):
+        return model.get_parameters()["_parts"]["averaging"]["lead"]
+
+    model = CRPN("LinearPolicy", Toy(), **SMALL).learn(16 * 8)
+    model.save(tmp_path / "model")
+    assert lead(model).any() and th.equal(lead(CRPN.load(tmp_path / "model")), lead(model))
+    assert lead(ACRPN("LinearPolicy", Toy(), epsilon=1e-9, **SMALL).learn(16 * 8)) is None
