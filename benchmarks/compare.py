@@ -15,6 +15,7 @@ from sb3_crpn.algorithms.defaults import DEFAULTS_VERSION
 SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under 1,000
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 UNTUNED = {"Swimmer-v5": 40_000, "Reacher-v5": 20_000, "BipedalWalker-v3": 40_000}
+ABLATED = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4"], 60_000)
 SAC_CPU_FACTOR = 3
 
 
@@ -31,7 +32,7 @@ SUITES = {
     "classic": grid(["CRPN"], {"Pendulum-v1": 20_000, "MountainCarContinuous-v0": 20_000}, SEEDS[:3]),
     "value": grid(["CRPN, value critic"], {"Humanoid-v4": 200_000}, SEEDS[:2], n_envs=8),
     "untuned": grid(["CRPN", "CRPN, value critic"], UNTUNED, SEEDS[:2]),  # needs `pip install box2d`
-    "ablation": grid(["CRPN", "CRPN, no Hessian"], MUJOCO, SEEDS),
+    "ablation": grid(["CRPN"], {task: MUJOCO[task] for task in ABLATED}, SEEDS) + grid(["CRPN, no Hessian"], ABLATED, SEEDS),
     "target_kl": [
         job
         for target_kl in (0.1, 1.0, 10.0)
@@ -68,7 +69,9 @@ def main() -> None:
         recorded = [job for job in jobs if select(done, **job)] if args.no_train else jobs
         print(f"\n## {suite}: {len(recorded)} of {len(jobs)} runs\n")
         records = run_missing(train, recorded, results / "training.jsonl", args.workers)
-        print(report.final_table(records))
+        print(report.paired_table(records) if suite == "ablation" else report.final_table(records))
+        if suite == "long":
+            print(f"\n{report.fifths_table(records)}")
         if suite in ("mujoco", "value") and records:
             print(f"\n{report.returns_table(records)}")
         if suite == "mujoco" and select(records, agent="CRPN"):

@@ -1,5 +1,6 @@
 """Tables and pictures from recorded runs. Intervals are 95% bootstrap intervals over seeds."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +79,34 @@ def final_table(records: list[Record]) -> str:
         for finals in (np.array([each["final"] for each in select(records, agent=agent, task=task)]) for task in tasks):
             means = np.append(finals.mean(), rng.choice(finals, (N_RESAMPLES, len(finals))).mean(1)) if len(finals) else None
             rows[-1].append("" if means is None else f"{_interval(means, int(abs(means[0]) < 20))}, worst {finals.min():.0f}")
+    return table(rows)
+
+
+def _return_between(record: Record, first: float, last: float) -> float:
+    """Of the training episodes that ended between those steps."""
+    bins = slice(*(round(step / record["steps"] * len(record["episodes"])) for step in (first, last)))
+    return sum(record["returns"][bins]) / sum(record["episodes"][bins])
+
+
+def paired_table(records: list[Record]) -> str:
+    """Two agents' returns over the second half of the shorter runs, and their ratio. Seeds are resampled in pairs."""
+    agents, tasks, rng = _names(records, "agent"), _names(records, "task"), np.random.default_rng(0)
+    last, rows, ratios = min(record["steps"] for record in records), [["", *agents, "Ratio"]], []
+    for task in tasks:
+        runs = [select(records, task=task, seed=seed) for seed in _names(records, "seed")]
+        pairs = np.array([[_return_between(run, last / 2, last) for run in pair] for pair in runs if len(pair) == 2])
+        first, second = np.vstack([pairs.mean(0), rng.choice(pairs, (N_RESAMPLES, len(pairs))).mean(1)]).T
+        ratios.append(first / second)
+        rows.append([task, _interval(first, 0), _interval(second, 0), _interval(ratios[-1], 2)])
+    return table([*rows, ["Geometric mean", "", "", _interval(gmean(ratios), 2)]])
+
+
+def fifths_table(records: list[Record]) -> str:
+    """Each run's mean training return in each fifth of its steps."""
+    rows = [["", "Seed", *(f"Fifth {fifth}" for fifth in range(1, 6))]]
+    for run in records:
+        returns = (_return_between(run, *span) for span in pairwise(np.linspace(0, run["steps"], 6)))
+        rows.append([run["task"], str(run["seed"]), *(f"{each:.0f}" for each in returns)])
     return table(rows)
 
 

@@ -53,4 +53,4 @@ def test_the_lead_is_saved_and_a_test_of_stationarity_has_none(tmp_path):
     model = CRPN("LinearPolicy", Toy(), **SMALL).learn(16 * 8)
     model.save(tmp_path / "model")
     assert lead(model).any() and th.equal(lead(CRPN.load(tmp_path / "model")), lead(model))
-    assert lead(ACRPN("LinearPolicy", Toy(), epsilon=1e-9, **SMALL).learn(16 * 8)) is None
+    assert lead(ACRPN("LinearPolicy", Toy(), epsilon=1e-9, **SMALL | dict(hessian="causal")).learn(16 * 8)) is None
