@@ -1,0 +1,64 @@
+"""What the Hessian adds to one step: the critic's gain on other states than the step's, at equal KL divergence."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import torch as th
+from scipy.optimize import brentq
+
+from benchmarks.compare import SEEDS
+from benchmarks.report import table
+from sb3_crpn import CRPN
+from sb3_crpn.critics.action_value import ActionValues
+from sb3_crpn.policies.actor import Actor
+from sb3_crpn.rollouts.rollout import Rollout
+from sb3_crpn.steps.divergence import KLMeter
+
+TASKS = ["Hopper-v4", "HalfCheetah-v4", "Humanoid-v4"]
+LIMITS = [0.1, 0.7, 5.0]
+STEPS = 16_384  # the KL limit has then been at its full size for half of the run
+
+
+@th.no_grad()
+def mean_value(actor: Actor, signal: ActionValues) -> float:
+    means = actor.distribution(signal.steps.obs, signal.steps.actions).loc
+    return float(signal.values_at(slice(None))(signal.units.clipped(means)).mean())
+
+
+def gain(model: CRPN, rollout: Rollout, seen: ActionValues, held_out: ActionValues, kl: float, hessian: str | None) -> float:
+    parts, actor = model._parts, Actor.of(model.policy)
+    now, meter = replace(model._settings(), target_kl=kl, alpha=1e-3, hessian=hessian), KLMeter(actor, seen.steps)
+    estimate = parts.estimator.estimate(actor, seen, rollout, now)
+    coordinates = parts.norm.coordinates(actor, estimate, now)
+    cubic, _ = parts.smoothing.model(estimate, coordinates, now)
+    step = parts.rule.propose(
+        cubic, coordinates, parts.rule.bounds(estimate.gradient, coordinates, seen, 0, now), meter, now
+    ).step
+    before = mean_value(actor, held_out)
+    with actor.moved(brentq(lambda scale: meter.after(scale * step) - kl, 0, 30, xtol=1e-3) * step):
+        return mean_value(actor, held_out) - before
+
+
+def ratios(task: str, seed: int) -> list[float]:
+    model = CRPN("MlpPolicy", task, seed=seed, device="cpu").learn(STEPS)
+    model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
+    rollout, actor, now = Rollout.from_buffer(model.rollout_buffer), Actor.of(model.policy), model._settings()
+    seen, held_out = (
+        model._parts.critic.assess(rollout, actor, replace(now, learning_rate=rate)) for rate in (now.learning_rate, 0)
+    )
+    return [np.divide(*(gain(model, rollout, seen, held_out, kl, each) for each in ("causal", None))) for kl in LIMITS]
+
+
+def main() -> None:
+    th.set_num_threads(1)
+    warnings.filterwarnings("ignore", message=".*out of date")
+    rows = [["Gain with the Hessian, over that without", *(f"KL {kl:g}" for kl in LIMITS)]]
+    for task in TASKS:
+        columns = np.array([ratios(task, seed) for seed in SEEDS[:3]]).T
+        rows.append([task, *(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in columns)])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()
