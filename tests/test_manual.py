@@ -21,7 +21,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [name for name, snippets in SNIPPETS.items() if snippets and name != "ray.md"])
 def test_snippets_run(page, monkeypatch):
-    """Whatever a page trains must have taken a step."""
+    """Whatever a page trains must have taken a step. The snippet that starts Ray is run in ray_cases.py."""
     learn, names, updates = PolicyGradient.learn, {}, []
 
     def briefly(self, total_timesteps, **kwargs):

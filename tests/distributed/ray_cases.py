@@ -22,6 +22,7 @@ from sb3_crpn import CRPN
 from sb3_crpn.distributed import RayVecEnv
 from sb3_crpn.zoo import cli
 from tests.helpers import ROOT, Hook, Toy, same, state_of
+from tests.test_manual import SNIPPETS
 
 pytestmark = pytest.mark.skipif(not is_isolated(), reason="run through benchmarks.loopback")
 os.environ["PYTHONPATH"] = str(ROOT)
@@ -129,6 +130,10 @@ def test_acting_in_workers(tmp_path):
             model.save(tmp_path / "model")
         with pytest.raises(ValueError, match="cannot use VecNormalize"):
             CRPN("MlpPolicy", VecNormalize(envs[2]), act_in_workers=True)
+
+        (snippet,), names = SNIPPETS["ray.md"], {}
+        exec(snippet.replace(", 100,", ", 2,").replace(": 8}", ": 1}").replace("1_000_000", "1"), names)
+        assert names["model"]._n_updates == 1 and names["model"].num_timesteps == 2 * 128
     finally:
         for env in envs.values():
             env.close()
