@@ -19,7 +19,11 @@ def check_ids(config: str, env_id: str, is_atari: bool) -> None:
     """The Zoo takes the default entry in silence, also where the task's own is there in another letter case."""
     if not config.endswith((".yml", ".yaml")):
         return
-    ids = list(map(str, yaml.safe_load(Path(config).read_bytes()) or {}))
+    with Path(config).open("rb") as file:
+        content = yaml.safe_load(file)
+    if not isinstance(content, dict) or not isinstance(content.get(env_id, {}), dict):
+        raise ValueError(f"{config} has no settings for {env_id}. Write '{env_id}:', and indent its keys below that.")
+    ids = list(map(str, content))
     if env_id in ids:
         return
     for meant in (env_id, "atari" if is_atari else "default"):
@@ -45,6 +49,8 @@ def parse(algorithm: type, entry: dict[str, Any]) -> tuple[dict[str, Any], dict[
     for key in FLAGS.keys() & entry.keys():
         raise ValueError(f"The Zoo sets {key!r} from the command line. Remove that key, and pass {FLAGS[key]}.")
     settings.check_names(algorithm.__name__, entry, [*settings.argument_names(algorithm), *ZOO_KEYS])
+    if not entry.get("policy") or str(entry["policy"]).endswith("."):
+        raise ValueError(f"The key 'policy' must name a policy, such as MlpPolicy, but is {entry.get('policy')!r}.")
     shared = {key: _as_meant(entry[key]) for key in (*ZOO_COUNTS, "normalize", "policy_kwargs") if key in entry}
     shared |= {key: settings.COUNT(key, shared[key]) for key in ZOO_COUNTS if shared.get(key) is not None}
     if isinstance(policy_kwargs := shared.get("policy_kwargs"), dict):

@@ -102,6 +102,8 @@ def test_text_in_any_place_or_letter_case_means_what_it_says(zoo, tmp_path):
         *((f"{ENTRY}  {key}: 1", f"'{key}'.*--{key}") for key in ("seed", "device", "verbose")),
         (ENTRY.replace("CartPole", "cartpole") + ENTRY.replace("CartPole-v1", "default"), "'cartpole-v1'.*'CartPole-v1'"),
         (ENTRY.replace("  n_timesteps: 8\n", ""), "no n_timesteps"),
+        *((ENTRY.replace("policy: MlpPolicy", line), "key 'policy'") for line in ("", "policy:", "policy: MlpPolicy.")),
+        *((text, "no settings for CartPole-v1") for text in ("", "CartPole-v1:\npolicy: MlpPolicy")),
         (f"{ENTRY}  policy_kwargs: {{activation_fn: nn.ReLU}}", "'activation_fn'"),
     ],
 )
