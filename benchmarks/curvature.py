@@ -41,7 +41,7 @@ def gain(model: CRPN, rollout: Rollout, seen: ActionValues, held_out: ActionValu
 
 
 def ratios(task: str, seed: int) -> list[float]:
-    model = CRPN("MlpPolicy", task, seed=seed, device="cpu").learn(STEPS)
+    model = CRPN("MlpPolicy", task, averaging=0, seed=seed, device="cpu").learn(STEPS)
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
     rollout, actor, now = Rollout.from_buffer(model.rollout_buffer), Actor.of(model.policy), model._settings()
     seen, held_out = (

@@ -1,8 +1,8 @@
 """What the three algorithms share: the loop, the rollout, and updates that happen whole or not at all."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -249,6 +249,10 @@ class PolicyGradient(Checkpointed):
         episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
         return Quota(n_steps or self._now("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
 
+    def _acting(self) -> Callable[[], AbstractContextManager[None]]:
+        """Makes contexts in which the policy is the one that plays this rollout. Callbacks run outside them."""
+        return nullcontext
+
     def _play(self, env: VecEnv, quota: Quota) -> Iterator[Step]:
         policy, noise = uncompiled(self.policy), self._collector.noise
         noise.rng, noise.correlation = self._rng, self._collection().correlation
@@ -267,11 +271,13 @@ class PolicyGradient(Checkpointed):
         recorder = make_recorder(rollout_buffer, quota, env.num_envs)
         callback.on_rollout_start()
         rollout_buffer.originals = Originals() if self.replay_buffer is None else originals_for(env, self._last_obs)
-        steps, n_steps = self._play(env, quota), 0
+        acting, n_steps = self._acting(), 0
+        steps = self._play(env, quota)
         try:
             with guards.protecting(self._vec_normalize_env):
                 while not recorder.full:
-                    step = next(steps)
+                    with acting():
+                        step = next(steps)
                     self.num_timesteps += step.n_stepped
                     guards.check_step(step, self.num_timesteps, self._vec_normalize_env)
                     callback.update_locals(locals() | step._asdict())
@@ -287,7 +293,8 @@ class PolicyGradient(Checkpointed):
             self._last_obs = None  # the environments may be ahead of it, so the next `learn` resets them
             raise
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-        self._parts.critic.complete(rollout_buffer, uncompiled(self.policy), self._settings())
+        with acting():
+            self._parts.critic.complete(rollout_buffer, uncompiled(self.policy), self._settings())
         self._adviser.after_rollout(rollout_buffer.rewards.size, self.num_timesteps - start, env.num_envs)
         callback.update_locals(locals() | step._asdict())
         callback.on_rollout_end()

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from io import BufferedIOBase
@@ -83,8 +84,8 @@ class CRPN(PolicyGradient):
     :param norm: The norm of the cubic term: "fisher" or "euclidean"
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
-    :param averaging: The policy is a moving average, with this decay, of the steps' results, and each step starts from the
-        last result. "auto" is 0.92 with the action-value critic, and otherwise 0. Unused with ACRPN's ``epsilon``.
+    :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
+        the last result. "auto" is 0.92 with the action-value critic, and otherwise 0. Unused with ACRPN's ``epsilon``.
     :param gamma: The discount factor
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
@@ -291,6 +292,9 @@ class CRPN(PolicyGradient):
             raise ValueError(f"{path} was not written by this package's save_replay_buffer, and its layout is another.")
         self.replay_buffer.replace(contents)
 
+    def _acting(self) -> Callable[[], AbstractContextManager[None]]:
+        return self._parts.averaging.acting(self.policy, self._settings())
+
     def _check_actor(self, actor: Actor, sample: Batch) -> None:
         if self.hessian is not None:
             check_second_derivatives(actor, sample)
@@ -313,7 +317,7 @@ class CRPN(PolicyGradient):
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),
             approx_kl=kl,
-            entropy=(departure or move).meter.entropy(),
+            entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
             critic=signal.fit,
             solve=SolveStatistics.of(proposal, bounds, trust),

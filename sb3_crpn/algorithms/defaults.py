@@ -16,7 +16,7 @@ from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import UNBOUNDED
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 3
+DEFAULTS_VERSION = 4
 #: Arguments that only the episode-return estimators have. None means that one was not given.
 EPISODE_RETURN_ARGUMENTS = (
     "n_episodes",

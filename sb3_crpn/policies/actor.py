@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch as th
@@ -99,13 +99,20 @@ class Actor:
     def vector(self) -> th.Tensor:
         return self.flatten(self.parameters).detach()
 
-    @contextmanager
-    def moved(self, step: th.Tensor) -> Iterator[None]:
+    def plus(self, step: th.Tensor) -> list[th.Tensor]:
+        """``theta + step``, in the parameters' shapes."""
+        return [each.data + piece.view_as(each) for each, piece in zip(self.parameters, step.split(self.sizes), strict=True)]
+
+    def moved(self, step: th.Tensor) -> AbstractContextManager[None]:
         """Try ``theta + step`` without disturbing the graphs that were built at theta."""
+        return self.holding(self.plus(step))
+
+    @contextmanager
+    def holding(self, values: list[th.Tensor]) -> Iterator[None]:
         saved = [parameter.data for parameter in self.parameters]
         try:
-            for parameter, piece in zip(self.parameters, step.split(self.sizes), strict=True):
-                parameter.data = parameter.data + piece.view_as(parameter)
+            for parameter, data in zip(self.parameters, values, strict=True):
+                parameter.data = data
             yield
         finally:
             for parameter, data in zip(self.parameters, saved, strict=True):

@@ -1,10 +1,17 @@
-"""The policy as a moving average of the steps' results, in which much of the jitter from the critic's errors cancels."""
+"""
+The policy as a moving average of the steps' results, in which much of the jitter from the critic's errors cancels.
+Rollouts are played with the last result, so that the critic learns of each step's mistakes at once.
+"""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.parts import Part, Settings, recalled
 from sb3_crpn.policies.actor import Actor
@@ -16,7 +23,7 @@ MAX_TRIES = 6
 
 
 class Departure(NamedTuple):
-    """The policy that acted, a meter of the divergence from it, and the next result's share in the average."""
+    """The average so far, a meter of the divergence from it, and the next result's share in the average."""
 
     start: th.Tensor
     meter: KLMeter
@@ -33,11 +40,22 @@ class Averaging(Part):
     lead: th.Tensor | None = None
     count: int = 0
 
+    def _share(self, now: Settings) -> float:
+        """The next result's. A test of stationarity must be of the policy that the user gets."""
+        return max(1 - now.averaging, EARLY_UPDATES / (self.count + 1)) if now.epsilon is None else 1.0
+
+    def acting(self, policy: ActorCriticPolicy, now: Settings) -> Callable[[], AbstractContextManager[None]]:
+        """Makes contexts in which the policy is the last result."""
+        if self.lead is None or self._share(now) >= 1:
+            return nullcontext
+        actor = Actor.of(policy)
+        return partial(actor.holding, actor.plus(recalled(self.lead, default=th.zeros_like(actor.vector()))))
+
     def go_ahead(self, actor: Actor, steps: Batch, now: Settings) -> Departure | None:
         """Put the policy at the last result. None means that this update's result is to stand as it is."""
+        share, lead, self.lead = self._share(now), self.lead, None
         self.count += 1
-        share, lead, self.lead = max(1 - now.averaging, EARLY_UPDATES / self.count), self.lead, None
-        if share >= 1 or now.epsilon is not None:  # a test of stationarity must be of the policy that the user gets
+        if share >= 1:
             return None
         departure = Departure(actor.vector(), KLMeter(actor, steps), share)
         actor.move(recalled(lead, default=th.zeros_like(departure.start)))

@@ -1,13 +1,12 @@
 """The policy as a moving average of the steps' results."""
 
-import math
-
 import pytest
 import torch as th
 
 from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.policies.actor import Actor
 from sb3_crpn.steps.units import Move
-from tests.helpers import Hook, Toy, actor_vector, logged
+from tests.helpers import Hook, Toy, actor_vector, logged, steps_of
 
 SMALL = dict(n_steps=16, n_critic_updates=1, hessian=None, normalize_observations=False, seed=0)
 
@@ -31,7 +30,7 @@ def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(m
     assert th.allclose(actor_vector(model), average, atol=1e-6) and not th.allclose(average, results[-1], atol=1e-3)
 
 
-def test_the_logs_are_of_the_policy_that_acts_and_a_fallen_limit_holds_for_it():
+def test_a_fallen_limit_holds_for_the_average():
     model, states, policies = CRPN("LinearPolicy", Toy(), critic="value", averaging=0.5, **SMALL), [], []
 
     def remember(_):
@@ -43,7 +42,22 @@ def test_the_logs_are_of_the_policy_that_acts_and_a_fallen_limit_holds_for_it():
     log, _ = logged(model, 32, callback=Hook(rollout_end=remember), reset_num_timesteps=False)
     old, new = (th.distributions.Normal(states[0].double() @ weight.double().T, std.double()) for weight, std in policies)
     assert log["train/approx_kl"] == pytest.approx(th.distributions.kl_divergence(old, new).sum(1).mean().item(), rel=0.02)
-    assert 0 < log["train/approx_kl"] < 1e-5 and math.isclose(log["train/entropy"], old.entropy()[0].sum(), abs_tol=1e-5)
+    assert 0 < log["train/approx_kl"] < 1e-5
+
+
+@pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ELU], ids=["numpy", "torch"])
+def test_the_last_result_plays_while_callbacks_see_the_average(activation):
+    policy_kwargs = dict(net_arch=[2], activation_fn=activation, log_std_init=-6.0)
+    model, seen = CRPN("MlpPolicy", Toy(), policy_kwargs=policy_kwargs, **SMALL).learn(16 * 8), []
+    average, actor = actor_vector(model), Actor.of(model.policy)
+    lead = model._parts.averaging.lead = th.full_like(average, 0.2)
+    hook = Hook(lambda _: seen.append(actor_vector(model)))
+    model.collect_rollouts(model.env, model._init_callback(hook), model.rollout_buffer, 16)
+    steps = steps_of(model)
+    assert all(th.equal(each, average) for each in seen) and actor.log_prob(steps.obs, steps.actions).max() < -100
+    with actor.moved(lead):
+        log_probs = actor.log_prob(steps.obs, steps.actions)
+    assert log_probs.min() > 0 and th.allclose(log_probs, th.tensor(model.rollout_buffer.log_probs[:, 0]), atol=1e-4)
 
 
 def test_the_lead_is_saved_and_a_test_of_stationarity_has_none(tmp_path):
