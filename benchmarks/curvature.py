@@ -17,6 +17,7 @@ from sb3_crpn.steps.divergence import KLMeter
 
 TASKS = ["Hopper-v4", "HalfCheetah-v4", "Humanoid-v4"]
 LIMITS = [0.1, 0.7, 5.0]
+HESSIANS = ["causal", None]
 STEPS = 16_384  # the KL limit has then been at its full size for half of the run
 
 
@@ -40,23 +41,27 @@ def gain(model: CRPN, rollout: Rollout, seen: ActionValues, held_out: ActionValu
         return mean_value(actor, held_out) - before
 
 
-def ratios(task: str, seed: int) -> list[float]:
+def gains(task: str, seed: int) -> np.ndarray:
+    """By Hessian and limit, in units of the gain with no Hessian at the smallest limit. Longer steps can lose."""
     model = CRPN("MlpPolicy", task, averaging=0, seed=seed, device="cpu").learn(STEPS)
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
     rollout, actor, now = Rollout.from_buffer(model.rollout_buffer), Actor.of(model.policy), model._settings()
     seen, held_out = (
         model._parts.critic.assess(rollout, actor, replace(now, learning_rate=rate)) for rate in (now.learning_rate, 0)
     )
-    return [np.divide(*(gain(model, rollout, seen, held_out, kl, each) for each in ("causal", None))) for kl in LIMITS]
+    found = np.array([[gain(model, rollout, seen, held_out, kl, hessian) for kl in LIMITS] for hessian in HESSIANS])
+    return found / found[-1, 0]
 
 
 def main() -> None:
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
-    rows = [["Gain with the Hessian, over that without", *(f"KL {kl:g}" for kl in LIMITS)]]
+    rows = [["", "Hessian", *(f"KL {kl:g}" for kl in LIMITS)]]
     for task in TASKS:
-        columns = np.array([ratios(task, seed) for seed in SEEDS[:3]]).T
-        rows.append([task, *(f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in columns)])
+        found = np.stack([gains(task, seed) for seed in SEEDS[:3]], axis=-1)
+        for hessian, columns in zip(HESSIANS, found, strict=True):
+            cells = (f"{each.mean():.2f} ({each.min():.2f} to {each.max():.2f})" for each in columns)
+            rows.append([task, "yes" if hessian else "no", *cells])
     print(table(rows))
 
 
