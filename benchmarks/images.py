@@ -14,6 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.jobs import RESULTS, Record, run_missing, select
 from benchmarks.report import table
 from sb3_crpn import CRPN
+from sb3_crpn.algorithms.defaults import DEFAULTS_VERSION
 
 CELLS, PIXELS = 7, 12
 ALGORITHMS = {"CRPN": (CRPN, {}), "PPO": (PPO, dict(n_steps=256))}
@@ -41,7 +42,8 @@ class Catch(gym.Env):
         return self.frame(), over * (1.0 if self.ball == self.paddle else -1.0), over, False, {}
 
 
-def measure(agent: str, seed: int, steps: int) -> Record:
+def measure(agent: str, seed: int, steps: int, version: int = 0) -> Record:
+    """``version`` only marks the record."""
     th.set_num_threads(1)
     (algorithm, settings), start = ALGORITHMS[agent], time.process_time()
     model = algorithm("CnnPolicy", make_vec_env(Catch, 8), seed=seed, device="cpu", stats_window_size=300, **settings).learn(
@@ -62,7 +64,7 @@ def fresh(**job) -> Record:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    jobs = [dict(agent=agent, seed=seed, steps=8192) for seed in (1000,) for agent in ALGORITHMS]
+    jobs = [dict(agent="CRPN", seed=1000, steps=8192, version=DEFAULTS_VERSION), dict(agent="PPO", seed=1000, steps=8192)]
     records = run_missing(fresh, jobs, RESULTS / "images.jsonl", parser.parse_args().workers)
     rows = [
         [agent, *(" / ".join(str(each[name]) for each in select(records, agent=agent)) for name in ("final", "cpu", "mib"))]
