@@ -1,7 +1,6 @@
 """The agents under comparison, and one recorded training run."""
 
 import math
-import resource
 import time
 import warnings
 from importlib import import_module
@@ -83,15 +82,11 @@ def train(
         Recorder(steps, max_cpu),
     )
     model.learn(steps, callback=recorder)
-    mib, env = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        make_vec_env(task, EVALUATION_EPISODES, seed=seed + 500),
-    )
+    env = make_vec_env(task, EVALUATION_EPISODES, seed=seed + 500)
     if model.get_vec_normalize_env():
         sync_envs_normalization(model.env, env := VecNormalize(env, training=False))
     return dict(
         final=round(evaluate_policy(model, env, EVALUATION_EPISODES)[0], 1),
-        mib=mib,
         episodes=recorder.episodes.astype(int).tolist(),
         returns=recorder.returns.round(1).tolist(),
         cpu=recorder.cpu.round(2).tolist(),
