@@ -38,7 +38,7 @@ SUITES = {
         for target_kl in (0.1, 1.0, 10.0)
         for job in grid(["CRPN", "CRPN, no Hessian"], {"HalfCheetah-v4": 30_000}, SEEDS[:3], target_kl=target_kl, alpha=0.1)
     ],
-    "long": grid(["CRPN"], {"Walker2d-v4": 1_000_000, "Humanoid-v4": 1_000_000}, SEEDS[:2]),
+    "long": grid(["CRPN"], {"Walker2d-v4": 1_000_000, "Humanoid-v4": 1_000_000}, SEEDS[-2:]),
     "sac": grid(["SAC", "SBX's SAC"], MUJOCO, SEEDS[:2]),  # the second needs `pip install sbx-rl`
 }
 
