@@ -20,7 +20,6 @@ class Runs(NamedTuple):
 
     returns: np.ndarray
     steps: np.ndarray
-    cpu: np.ndarray
     final: np.ndarray
 
     def means(self, rng: np.random.Generator) -> "Runs":
@@ -30,17 +29,12 @@ class Runs(NamedTuple):
         return Runs(*(field[picks].mean(1) for field in self))
 
 
-def _curve(record: Record) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+def _curve(record: Record) -> tuple[np.ndarray, np.ndarray, float]:
     episodes, returns = np.array(record["episodes"]), np.array(record["returns"])
     bins, seen = np.arange(1, len(episodes) + 1), episodes > 0
     curve = uniform_filter1d(np.interp(bins, bins[seen], returns[seen] / episodes[seen]), SMOOTHING, mode="nearest")
     last_fifth = slice(len(bins) * 4 // 5, None)
-    return (
-        curve,
-        bins * record["steps"] / len(bins),
-        np.array(record["cpu"]),
-        returns[last_fifth].sum() / episodes[last_fifth].sum(),
-    )
+    return curve, bins * record["steps"] / len(bins), returns[last_fifth].sum() / episodes[last_fifth].sum()
 
 
 def _names(records: list[Record], field: str) -> list[str]:
@@ -111,12 +105,11 @@ def fifths_table(records: list[Record]) -> str:
 
 
 def returns_table(records: list[Record]) -> str:
-    """The mean return over the last fifth of training, and the CPU seconds of a run."""
+    """The mean return over the last fifth of training."""
     runs, tasks = _summaries(records), _names(records, "task")
-    rows = [["", *tasks, "CPU seconds"]]
+    rows = [["", *tasks]]
     for agent in _names(records, "agent"):
-        cpu = " / ".join(f"{runs[agent, task].cpu[0, -1]:.0f}" for task in tasks)
-        rows.append([agent, *(_interval(runs[agent, task].final, 0) for task in tasks), cpu])
+        rows.append([agent, *(_interval(runs[agent, task].final, 0) for task in tasks)])
     return table(rows)
 
 
@@ -139,18 +132,15 @@ def speedup_table(records: list[Record]) -> str:
 
 
 def draw(records: list[Record], path: Path) -> None:
+    """Against steps alone: the records are from several machines, so their CPU seconds cannot share an axis."""
     runs, tasks = _summaries(records), _names(records, "task")
-    figure, axes = plt.subplots(
-        2, len(tasks), figsize=(3.4 * len(tasks), 5.8), layout="constrained", squeeze=False, sharey="col"
-    )
+    figure, (axes,) = plt.subplots(1, len(tasks), figsize=(3.4 * len(tasks), 3.4), layout="constrained", squeeze=False)
     for (agent, task), summary in runs.items():
+        axis, steps = axes[tasks.index(task)], summary.steps[0] / 1000
         low, high = np.percentile(summary.returns[1:], [2.5, 97.5], axis=0)
-        for axis, x in zip(axes[:, tasks.index(task)], (summary.steps[0] / 1000, summary.cpu[0]), strict=True):
-            (line,) = axis.plot(x, summary.returns[0], label=agent, linestyle="-" if "CRPN" in agent else "--")
-            axis.fill_between(x, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
-    for task, (top, bottom) in zip(tasks, axes.T, strict=True):
-        top.set(title=task, xlabel="Thousand steps")
-        bottom.set(xlabel="CPU seconds")
-    figure.supylabel("Mean episode return")
-    axes[0, -1].legend(fontsize=8, loc="lower right")
+        (line,) = axis.plot(steps, summary.returns[0], label=agent, linestyle="-" if "CRPN" in agent else "--")
+        axis.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+        axis.set(title=task, xlabel="Thousand steps")
+    axes[0].set(ylabel="Mean episode return")
+    axes[-1].legend(fontsize=8, loc="upper left")
     figure.savefig(path, dpi=100)
