@@ -19,16 +19,18 @@ model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tens
 model.learn(args.steps, progress_bar=True)
 model.save(args.output / "crpn_humanoid")
 
-mean, std = evaluate_policy(CRPN.load(args.output / "crpn_humanoid"), model.get_env(), n_eval_episodes=10)
-print(f"Return over 10 episodes: {mean:.0f} +/- {std:.0f}")
+loaded, returns = CRPN.load(args.output / "crpn_humanoid"), {}
+for deterministic in (True, False):  # a policy can come to lean on its noise
+    returns[deterministic], std = evaluate_policy(loaded, model.get_env(), 10, deterministic=deterministic)
+    print(f"Return over 10 episodes, {deterministic=}: {returns[deterministic]:.0f} +/- {std:.0f}")
 print(f"Model: {args.output / 'crpn_humanoid.zip'}\nCurves: tensorboard --logdir {args.output / 'tensorboard'}")
 
-if args.gif:  # steps 300 to 500 of the first episode that gets that far
+if args.gif:  # steps 300 to 500 of the first episode that gets that far, played in the better of those two ways
     env = gym.make("Humanoid-v4", render_mode="rgb_array", width=200, height=200, camera_name="track")
     for seed in range(10):
         (obs, _), frames = env.reset(seed=seed), []
         for step in range(500):
-            obs, _, fallen, *_ = env.step(model.predict(obs, deterministic=True)[0])
+            obs, _, fallen, *_ = env.step(model.predict(obs, deterministic=returns[True] >= returns[False])[0])
             if fallen:
                 break
             if step >= 300 and step % 4 == 0:
