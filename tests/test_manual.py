@@ -62,10 +62,11 @@ def test_examples_run(command, expected, monkeypatch, capsys):
 
 def test_the_papers_figure_is_drawn_and_resumes(tmp_path):
     command = [sys.executable, ROOT / "examples/paper_figure_1.py", "--seeds=1", "--updates=1", "--workers=1", "--output=."]
-    subprocess.run([*command, "--tasks", "CartPole-v1"], check=True)
-    first = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.json")}
+    finished = [tmp_path / f"{run}_1_0.json" for run in ("CartPole-v1_CRPN", "Humanoid-v4_REINFORCE", "Reacher-v4_ACRPN")]
+    for path in finished:
+        path.write_text("[0.125]")
     subprocess.run(command, check=True)
-    assert len(first) == 4 and all(path.stat().st_mtime_ns == time for path, time in first.items())
+    assert all(path.read_text() == "[0.125]" for path in finished)
     assert len(list(tmp_path.glob("*.json"))) == 8 and (tmp_path / "figure_1.png").exists()
 
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy  # which loads `stats` on first use: that is slow, and seldom needed
 import torch as th
 from gymnasium import spaces
-from scipy.stats import rankdata
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 
@@ -116,7 +116,7 @@ def zoom_in(policy: ActorCriticPolicy, rollout: Rollout) -> bool:
         return False
     origin = th.zeros_like(radius).clamp(low, high)
     sizes = ((rollout.steps.actions.clamp(low, high) - origin) / radius)[:, wide].norm(dim=1).cpu().numpy()
-    if not np.ptp(sizes) or np.corrcoef(rankdata(sizes), rankdata(rollout.rewards))[0, 1] > -ZOOM_CORRELATION:
+    if not np.ptp(sizes) or scipy.stats.spearmanr(sizes, rollout.rewards).statistic > -ZOOM_CORRELATION:
         return False
     factor = th.where(wide, radius.clamp(max=ZOOM), 1.0)
     scaling.action_center.copy_(origin + (scaling.action_center - origin) / factor)

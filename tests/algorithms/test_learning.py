@@ -8,9 +8,10 @@ from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from examples.paper_figure_1 import CartPoles
 from sb3_crpn import ACRPN, CRPN, REINFORCE
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.solvers import CubicSolution
@@ -25,7 +26,7 @@ def test_the_defaults_solve_cartpole(algorithm):
 
 def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     kwargs = CRPN.PAPER_KWARGS | dict(alpha=1e3, n_episodes=50)
-    model = CRPN("LinearPolicy", make_vec_env("CartPole-v1", 10), seed=0, stats_window_size=50, **kwargs).learn(1)
+    model = CRPN("LinearPolicy", VecMonitor(CartPoles(50)), seed=0, stats_window_size=50, **kwargs).learn(1)
     while (mean := np.mean([episode["r"] for episode in model.ep_info_buffer])) <= 200 and model._n_updates < 100:
         model.learn(1, reset_num_timesteps=False)
     assert mean > 200
