@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -11,6 +12,10 @@ th.set_num_threads(1)
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MPLBACKEND="Agg", SDL_VIDEODRIVER="dummy")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection spends half a second on the libraries' own objects
 
 
 @pytest.fixture(autouse=True)

@@ -32,9 +32,15 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     assert mean > 200
 
 
+@pytest.fixture
+def few_states(monkeypatch):
+    """For tests whose solver takes hundreds of Hessian products, each over the critic's sample of states."""
+    monkeypatch.setattr("sb3_crpn.critics.action_value.N_STATES", 128)
+
+
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
 @pytest.mark.parametrize("critic", ["value", "action_value"])
-def test_every_solver_learns(solver, critic):
+def test_every_solver_learns(solver, critic, few_states):
     settings = dict(n_steps=128, solver=solver, critic=critic, policy_kwargs=dict(net_arch=[]), seed=0)
     model = CRPN("MlpPolicy", Toy(length=1), **settings).learn(1920)
     assert abs(model.predict(np.zeros(4), deterministic=True)[0][0] - 0.5) < 0.2
@@ -86,7 +92,7 @@ def test_the_scale_of_rewards_does_not_matter(algorithm, scale):
         (dict(length=1), dict(n_episodes=1)),
     ],
 )
-def test_degenerate_batches_give_finite_updates_quietly(algorithm, env, sampling, paper):
+def test_degenerate_batches_give_finite_updates_quietly(algorithm, env, sampling, paper, few_states):
     kwargs = (algorithm.PAPER_KWARGS | dict(n_episodes=None) if paper else {}) | sampling
     model = algorithm("MlpPolicy", Toy(**env), seed=0, policy_kwargs=dict(net_arch=[4]), **kwargs)
     with warnings.catch_warnings():

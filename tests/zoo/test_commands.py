@@ -71,7 +71,7 @@ def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
 def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
     common = f"train --algo {algo} --env CartPole-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name s"
     common += " --hyperparams n_envs:1" * (algo == "a2c")  # its search space has up to 2,048 steps for each
-    zoo(f"{common} --optimize --sampler {sampler} --n-trials 2 --n-startup-trials 1 --n-evaluations 1 --no-optim-plots")
+    zoo(f"{common} --seed 9 --optimize --sampler {sampler} --n-trials 2 --n-startup-trials 1 --n-evaluations 1 --no-optim-plots")
     trial = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials[1]
     assert trial.value > 0 and ("sb3_crpn:plan" in trial.system_attrs) == (sampler == "cubic")
     if algo in ALGORITHMS:
@@ -175,7 +175,7 @@ def test_a_run_goes_to_a_stand_in_for_the_hub_and_back(zoo, tmp_path, monkeypatc
 
 def test_each_critic_has_its_search_space_and_a_stored_study_keeps_its_own(zoo):
     common = "train --algo crpn --env Pendulum-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name"
-    search = "--optimize --n-trials 1 --n-evaluations 1 --no-optim-plots"
+    search = "--optimize --n-trials 1 --n-evaluations 1 --no-optim-plots --seed 9"  # that seed draws a small batch
     zoo(f"{common} new {search}")
     zoo(f"{common} old {search} --hyperparams critic:'value'")
     zoo(f"{common} old {search}")
