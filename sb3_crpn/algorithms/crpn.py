@@ -286,7 +286,7 @@ class CRPN(PolicyGradient):
     def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load what ``save_replay_buffer`` saved. SB3's ``truncate_last_traj`` has no effect: each rollout is closed."""
         if self.replay_buffer is None:
-            raise ValueError('This model has the value critic, which keeps no replay. Load it with critic="action_value".')
+            raise ValueError("This model has the value critic, which keeps no replay. It resumes without one.")
         contents = load_from_pkl(path)
         if not (isinstance(contents, dict) and contents.keys() == set(Rows._fields)):
             raise ValueError(f"{path} was not written by this package's save_replay_buffer, and its layout is another.")

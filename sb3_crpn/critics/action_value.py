@@ -98,9 +98,7 @@ class ActionValueCritic(ValueCritic):
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
-            fit=CriticFit(
-                now.learning_rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))
-            ),
+            fit=CriticFit(rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
             readiness=self._readiness(),
             values_at=lambda part: self.network.at(features[part]) if self.network.values.std > 0 else _flat,
             units=sampler.units,

@@ -145,3 +145,10 @@ def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():
         first, second = 0.9 * first + 0.1 * rotated, 0.99 * second + 0.01 * rotated**2
         weight = 0.999 * weight - 0.1 * basis @ (first / (1 - 0.9**t) / np.sqrt(second / (1 - 0.99**t)))
     np.testing.assert_allclose(layer.weight.detach().ravel(), weight, atol=1e-4)
+
+
+def test_the_logged_learning_rate_is_the_one_that_eases_as_the_replay_grows(monkeypatch):
+    monkeypatch.setattr("sb3_crpn.critics.action_value.MATURE_STEPS", 64)
+    model = CRPN("MlpPolicy", Toy(), learning_rate=0.01, n_steps=32)
+    rates = [log["train/learning_rate"] for log in logged(model, 128)]
+    assert rates[0] == 0.01 and rates[-1] == pytest.approx(0.01 * (64 / model.replay_buffer.size()) ** 0.5)
