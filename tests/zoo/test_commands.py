@@ -70,8 +70,9 @@ def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
 @pytest.mark.parametrize(("algo", "sampler"), [("crpn", "tpe"), ("acrpn", "cubic"), ("reinforce", "cubic"), ("a2c", "cubic")])
 def test_optimize_and_train_from_a_trial(zoo, algo, sampler):
     common = f"train --algo {algo} --env CartPole-v1 -n 64 --eval-episodes 1 --storage sqlite:///s.db --study-name s"
+    common += " --seed 9"
     common += " --hyperparams n_envs:1" * (algo == "a2c")  # its search space has up to 2,048 steps for each
-    zoo(f"{common} --seed 9 --optimize --sampler {sampler} --n-trials 2 --n-startup-trials 1 --n-evaluations 1 --no-optim-plots")
+    zoo(f"{common} --optimize --sampler {sampler} --n-trials 2 --n-startup-trials 1 --n-evaluations 1 --no-optim-plots")
     trial = optuna.load_study(study_name="s", storage="sqlite:///s.db").trials[1]
     assert trial.value > 0 and ("sb3_crpn:plan" in trial.system_attrs) == (sampler == "cubic")
     if algo in ALGORITHMS:
