@@ -86,7 +86,7 @@ class CRPN(PolicyGradient):
         the action-value critic.
     :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
         the last result. "auto" is 0.92 with the action-value critic, and otherwise 0. Unused with ACRPN's ``epsilon``.
-    :param gamma: The discount factor
+    :param gamma: The discount factor. "auto" is 0.995, or 0.99 with the action-value critic and 10 or more action dimensions.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
     :param gae_lambda: * The bias-variance trade-off of the value critic's advantages. The default, "auto", is
@@ -151,7 +151,7 @@ class CRPN(PolicyGradient):
         norm: Literal["fisher", "euclidean"] = "fisher",
         momentum: float | Literal["auto"] = "auto",
         averaging: float | Literal["auto"] = "auto",
-        gamma: float = 0.995,
+        gamma: float | Literal["auto"] = "auto",
         discount_from_start: bool | None = None,
         use_critic: bool = True,
         gae_lambda: float | Literal["auto"] | None = None,

@@ -16,7 +16,7 @@ from sb3_crpn.policies.moments import has_images
 from sb3_crpn.policies.scaling import UNBOUNDED
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 4
+DEFAULTS_VERSION = 5
 #: Arguments that only the episode-return estimators have. None means that one was not given.
 EPISODE_RETURN_ARGUMENTS = (
     "n_episodes",
@@ -27,6 +27,7 @@ EPISODE_RETURN_ARGUMENTS = (
     "discount_from_start",
 )
 MIN_NOISE = 0.3
+MANY_ACTIONS = 10  # from here on, the action-value critic cannot tell the rewards of a long horizon from its risks
 
 
 class Collection(NamedTuple):
@@ -57,6 +58,7 @@ def arguments(critic: str, dimensions: int, images: bool) -> dict[str, Any]:
         normalize_advantage=True,
         hessian_trace=0.9,
         discount_from_start=False,
+        gamma=0.99 if critic != "value" and dimensions >= MANY_ACTIONS else 0.995,
         averaging=0.0 if critic == "value" else 0.92,
     )
     if critic == "value":

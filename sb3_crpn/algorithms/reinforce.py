@@ -17,6 +17,8 @@ from sb3_crpn.solvers.model import NumericalError
 from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.units import Move
 
+GAMMA = 0.99
+
 
 class REINFORCE(PolicyGradient):
     """
@@ -47,7 +49,7 @@ class REINFORCE(PolicyGradient):
         max_episode_steps: int = 100_000,
         max_rollout_bytes: int = 2**32,
         act_in_workers: bool = False,
-        gamma: float = 0.99,
+        gamma: float = GAMMA,
         discount_from_start: bool = False,
         normalize_advantage: bool | Literal["episode"] = True,
         ent_coef: float | Schedule = 0.0,
@@ -89,6 +91,10 @@ class REINFORCE(PolicyGradient):
             _init_setup_model=_init_setup_model,
             unknown=unknown,
         )
+
+    def _setup_settings(self) -> None:
+        self.gamma = GAMMA if self.gamma == "auto" else self.gamma
+        super()._setup_settings()
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         move = Move(actor, rollout.steps, now)

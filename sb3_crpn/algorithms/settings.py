@@ -108,7 +108,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "discount_from_start": _one_of(True, False, None),
     "adaptive_kl": _one_of(True, False, "auto"),
     "critic": _one_of("auto", "value", "action_value"),
-    "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1),
+    "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1, auto=True),
     **dict.fromkeys(["momentum", "averaging"], Number("a number from 0 to under 1", lambda x: 0 <= x < 1, auto=True)),
     "normalize_advantage": _one_of(True, False, "episode", None),
     "hessian": _one_of("causal", "paper", None),

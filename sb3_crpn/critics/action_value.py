@@ -46,10 +46,12 @@ class ActionValues(Signal):
     Its ``steps`` are states, half of them recent, with actions freshly drawn from the policy. Their weights are unused.
 
     :param values_at: For some of those states, a function from actions in ``units`` to values of order 1
+    :param experience: The steps that the critic has been shown
     """
 
     values_at: Callable[[slice], Callable[[th.Tensor], th.Tensor]]
     units: ActionUnits
+    experience: int = 0
 
 
 @dataclass
@@ -59,9 +61,11 @@ class ActionValueCritic(ValueCritic):
     knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
 
     :param inherited: Whether the policy was trained before this critic was
+    :param experience: The steps that it has been shown, whether or not the replay still has them
     """
 
     inherited: bool = False
+    experience: int = 0
     network: QNetwork = field(init=False)
     optimizer: Soap = field(init=False)
     _: KW_ONLY
@@ -77,6 +81,7 @@ class ActionValueCritic(ValueCritic):
         self.inherited |= not self.network.values.count and not is_untrained(actor.policy, "action_net")
         self.ceiling = self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
         self._replay.extend(new)
+        self.experience += len(rollout.rewards)
         for key, standardizer in self.network.observations.by_key().items():
             standardizer.observe(th.as_tensor(new.obs if key is None else new.obs[key]))
             standardizer.move(standardizer.units(), share=1.0)
@@ -102,6 +107,7 @@ class ActionValueCritic(ValueCritic):
             readiness=self._readiness(),
             values_at=lambda part: self.network.at(features[part]) if self.network.values.std > 0 else _flat,
             units=sampler.units,
+            experience=self.experience,
         )
 
     def _readiness(self) -> float:

@@ -26,11 +26,16 @@ GAIN = 1.5  # the root mean square that the critic's slope in the action is scal
 OUT_OF_BOUNDS = 1.5
 PRIOR = 0.15  # within the bounds, this share of that stiffness draws the mean to the middle, where the critic has data
 ENTROPY_PULL = 0.05
+FINAL_NOISE = 0.18
+BOLD_STEPS = 3 * 2**15
 
 
-def target_noise(dimensions: int) -> float:
-    """As a share of half the action range. The critic needs more of it to tell the effects of many actions apart."""
-    return min(max(0.02 * dimensions, 0.18), 0.35)
+def target_noise(dimensions: int, experience: int = 0) -> float:
+    """
+    As a share of half the action range. The critic needs more of it to tell the effects of many actions apart, until
+    its ``experience``, in steps, makes up for that. Kept so high, it would leave the policy no choice but to brace itself.
+    """
+    return max(min(0.02 * dimensions, 0.35) * BOLD_STEPS / max(experience, BOLD_STEPS), FINAL_NOISE)
 
 
 class _Half:
@@ -101,4 +106,4 @@ class PathwiseEstimator(Part):
     def _target(actor: Actor, signal: ActionValues) -> th.Tensor:
         """Of the log standard deviation. A lower ``log_std_init`` is the user's choice, and is not undone."""
         chosen = (actor.policy.log_std_init or math.inf) - signal.units.radius.log()
-        return chosen.clamp(max=math.log(target_noise(signal.steps.actions.shape[1])))
+        return chosen.clamp(max=math.log(target_noise(signal.steps.actions.shape[1], signal.experience)))

@@ -135,6 +135,12 @@ class Manager(ExperimentManager):
     def _preprocess_schedules(self, hyperparams: dict[str, Any]) -> dict[str, Any]:  # type: ignore[override]
         return hyperparams if self.algo in ALGORITHMS else super()._preprocess_schedules(hyperparams)
 
+    def _preprocess_normalization(self, hyperparams: dict[str, Any]) -> dict[str, Any]:
+        hyperparams = super()._preprocess_normalization(hyperparams)
+        if self.normalize_kwargs.get("gamma") == "auto":  # VecNormalize then has its own, as when the entry names none
+            del self.normalize_kwargs["gamma"]
+        return hyperparams
+
     def _create_sampler(self, sampler_method: str) -> BaseSampler:
         if sampler_method == "cubic":
             return CubicSampler(seed=self.seed, n_startup_trials=self.n_startup_trials)

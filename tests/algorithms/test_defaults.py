@@ -58,6 +58,16 @@ def test_a_saved_model_keeps_its_critic_and_its_settings(tmp_path):
         assert (loaded.critic, loaded.momentum, loaded.target_kl) == (critic, 0.25, model.target_kl)
 
 
+def test_many_actions_shorten_the_horizon_of_the_action_value_critic_alone(tmp_path):
+    few, many = (Toy(action_space=spaces.Box(-1, 1, (size,))) for size in (9, 10))
+    for env, settings, gamma in [(few, {}, 0.995), (many, {}, 0.99), (many, dict(critic="value"), 0.995)]:
+        model = ACRPN("MlpPolicy", env, **settings)
+        assert model.gamma == model.rollout_buffer.gamma == gamma
+    for given, gamma in [("auto", 0.995), (0.99, 0.99)]:
+        CRPN("MlpPolicy", many, gamma=given).save(tmp_path / "model")
+        assert (CRPN.load(tmp_path / "model").gamma, CRPN.load(tmp_path / "model", critic="value").gamma) == (0.99, gamma)
+
+
 def test_a_format_1_model_keeps_the_value_critic_unless_told_otherwise():
     path = ROOT / "tests/data/format_1/steps/defaults.zip"
     assert CRPN.load(path).critic == "value"

@@ -102,3 +102,15 @@ def test_the_noise_settles_at_the_entropy_target(log_std_init, final, monkeypatc
     policy_kwargs = {} if log_std_init is None else dict(log_std_init=log_std_init)
     model = CRPN("LinearPolicy", Toy(length=1), n_steps=16, hessian=None, policy_kwargs=policy_kwargs, seed=0)
     assert logged(model, 16 * 40)[-1]["train/std"] == pytest.approx(final, rel=0.1)
+
+
+def test_the_noise_of_many_actions_eases_with_experience_also_after_loading(monkeypatch, tmp_path):
+    monkeypatch.setattr(pathwise, "ENTROPY_PULL", 0.5)
+    monkeypatch.setattr(pathwise, "BOLD_STEPS", 128)
+    monkeypatch.setattr("sb3_crpn.critics.action_value.WARM_UP_STEPS", 1)
+    env = Toy(action_space=spaces.Box(-1, 1, (15,)), length=1)
+    model = CRPN("LinearPolicy", env, n_steps=16, hessian=None, averaging=0, seed=0)
+    noise = [log["train/std"] for log in logged(model, 16 * 30)]
+    assert noise[7] == pytest.approx(0.3, rel=0.05) and noise[-1] == pytest.approx(0.18, rel=0.1)
+    model.save(tmp_path / "model")
+    assert logged(CRPN.load(tmp_path / "model", env), 16 * 7)[-1]["train/std"] == pytest.approx(0.18, rel=0.1)

@@ -38,7 +38,7 @@ def zoo(tmp_path, monkeypatch, capsys):
 def test_train_resume_and_enjoy(zoo, algo):
     common, run = f"--algo {algo} --env Pendulum-v1 -f logs", f"logs/{algo}/Pendulum-v1_{{}}/Pendulum-v1.zip"
     small = "-n 128 --eval-freq 64 --eval-episodes 1 --save-freq 64 --hyperparams n_steps:64 n_envs:1 normalize:True"
-    zoo(f"train {common} {small}")
+    zoo(f"train {common} {small} gamma:'auto'")
     zoo(f"train {common} {small} gamma:0.5 --trained-agent {run.format(1)}")
     model = ALGORITHMS[algo].load(run.format(2))
     assert (model._n_updates, model.gamma) == (4, 0.5)
