@@ -5,8 +5,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks import report
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.training import OURS, train
@@ -16,7 +14,6 @@ SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 UNTUNED = {"Swimmer-v5": 40_000, "Reacher-v5": 20_000, "BipedalWalker-v3": 40_000}
 ABLATED = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4"], 60_000)
-SAC_CPU_FACTOR = 3
 
 
 def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int = 1, **settings: Any) -> list[Record]:
@@ -39,18 +36,8 @@ SUITES = {
         for job in grid(["CRPN", "CRPN, no Hessian"], {"HalfCheetah-v4": 30_000}, SEEDS[:3], target_kl=target_kl, alpha=0.1)
     ],
     "long": grid(["CRPN"], {"Walker2d-v4": 1_000_000, "Humanoid-v4": 1_000_000}, SEEDS[-2:]),
-    "sac": grid(["SAC", "SBX's SAC"], MUJOCO, SEEDS[:2]),  # the second needs `pip install sbx-rl`
+    "sac": grid(["SAC", "SBX's SAC"], MUJOCO, SEEDS[:2], cpu_factor=3),  # the second needs `pip install sbx-rl`
 }
-
-
-def with_cpu_limit(job: Record, done: list[Record]) -> Record:
-    """SAC is stopped at a multiple of our CPU seconds on the same task."""
-    ours = select(done, agent="CRPN", task=job["task"], steps=job["steps"], version=DEFAULTS_VERSION)
-    return (
-        job | dict(max_cpu=round(SAC_CPU_FACTOR * np.mean([run["cpu"][-1] for run in ours])))
-        if "SAC" in job["agent"] and ours
-        else job
-    )
 
 
 def main() -> None:
@@ -62,8 +49,7 @@ def main() -> None:
     args = parser.parse_args()
     results, images = (Path("logs"), Path("logs")) if args.quick else (RESULTS, RESULTS.parents[1] / "docs/images")
     for suite in ["mujoco"] if args.quick else args.suites:
-        done = read(results / "training.jsonl")
-        jobs = [with_cpu_limit(job, done) for job in SUITES[suite]]
+        done, jobs = read(results / "training.jsonl"), SUITES[suite]
         if args.quick:
             jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == "Hopper-v4" and job["seed"] in SEEDS[:2]]
         recorded = [job for job in jobs if select(done, **job)] if args.no_train else jobs
@@ -72,6 +58,8 @@ def main() -> None:
         print(report.paired_table(records) if suite == "ablation" else report.final_table(records))
         if suite == "long":
             print(f"\n{report.fifths_table(records)}")
+        if suite == "sac":
+            print(f"\n{report.stopped_table(records)}")
         if suite in ("mujoco", "value") and records:
             print(f"\n{report.returns_table(records)}")
         if suite == "mujoco" and select(records, agent="CRPN"):

@@ -104,6 +104,19 @@ def fifths_table(records: list[Record]) -> str:
     return table(rows)
 
 
+def stopped_table(records: list[Record]) -> str:
+    """How far the runs with a CPU limit got, and their CPU time for a step over CRPN's."""
+    tasks = _names(records, "task")
+    rows = [["Steps taken, and times our CPU a step", *tasks]]
+    for agent in _names(records, "agent"):
+        rows.append([agent])
+        for runs in (select(records, agent=agent, task=task) for task in tasks):
+            steps = [run["steps_taken"] for run in runs]
+            costs = [max(run["cpu"]) / run["max_cpu"] * run["cpu_factor"] * run["steps"] / run["steps_taken"] for run in runs]
+            rows[-1].append(f"{np.mean(steps):,.0f}, {np.mean(costs):.1f}" if runs else "")
+    return table(rows)
+
+
 def returns_table(records: list[Record]) -> str:
     """The mean return over the last fifth of training."""
     runs, tasks = _summaries(records), _names(records, "task")

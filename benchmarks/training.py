@@ -21,6 +21,7 @@ from sb3_crpn import ACRPN, CRPN
 
 N_BINS = 100
 EVALUATION_EPISODES = 10
+TIMED_STEPS = 8192
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
 
@@ -71,12 +72,23 @@ class Recorder(BaseCallback):
         return self.cpu[index] < self.max_cpu
 
 
+def our_seconds_a_step(task: str) -> float:
+    """Timed afresh, since the recorded runs may be another machine's."""
+    model, start = CRPN("MlpPolicy", task, seed=0, device="cpu").learn(TIMED_STEPS // 2), time.process_time()
+    model.learn(TIMED_STEPS, reset_num_timesteps=False)
+    return (time.process_time() - start) / TIMED_STEPS
+
+
 def train(
-    agent: str, task: str, seed: int, steps: int, n_envs: int, version: int = 0, max_cpu: float = math.inf, **settings: Any
+    agent: str, task: str, seed: int, steps: int, n_envs: int, version: int = 0, cpu_factor: float = 0, **settings: Any
 ) -> Record:
-    """``version`` only marks the record. ``final`` is the mean return of deterministic episodes after training."""
+    """
+    ``final`` is the mean return of deterministic episodes after training, and ``version`` only marks the record.
+    With a ``cpu_factor``, the run stops at that many times the CPU seconds that CRPN would take for all ``steps``.
+    """
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
+    max_cpu = cpu_factor * steps * our_seconds_a_step(task) if cpu_factor else math.inf
     model, recorder = (
         make_agent(agent, task, make_vec_env(task, n_envs, seed=seed), seed, **settings),
         Recorder(steps, max_cpu),
@@ -90,4 +102,4 @@ def train(
         episodes=recorder.episodes.astype(int).tolist(),
         returns=recorder.returns.round(1).tolist(),
         cpu=recorder.cpu.round(2).tolist(),
-    )
+    ) | (dict(max_cpu=round(max_cpu, 2), steps_taken=model.num_timesteps) if cpu_factor else {})
