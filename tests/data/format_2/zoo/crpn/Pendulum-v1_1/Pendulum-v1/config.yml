@@ -1,0 +1,12 @@
+!!python/object/apply:collections.OrderedDict
+- - - n_envs
+    - 1
+  - - n_steps
+    - 32
+  - - n_timesteps
+    - 30000
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - net_arch:
+      - 8
