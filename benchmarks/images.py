@@ -14,7 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.jobs import RESULTS, Record, run_missing, select
 from benchmarks.report import table
 from sb3_crpn import CRPN
-from sb3_crpn.algorithms.defaults import DEFAULTS_VERSION
+from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
 CELLS, PIXELS = 7, 12
 ALGORITHMS = {"CRPN": (CRPN, {}), "PPO": (PPO, dict(n_steps=256))}

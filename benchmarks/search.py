@@ -58,6 +58,39 @@ def mixed(seed: int) -> Objective:
     return objective
 
 
+def chain(seed: int) -> Objective:
+    """Eight five-way choices, of which neighbours interact, and a bowl over three floats."""
+    rng = np.random.default_rng(seed)
+    pairs, center = rng.normal(size=(7, 5, 5)), rng.uniform(0.1, 0.9, 3)
+
+    def objective(trial: optuna.Trial) -> float:
+        z = np.array([trial.suggest_categorical(f"c{index}", range(5)) for index in range(8)])
+        x = np.array([trial.suggest_float(f"x{index}", 0, 1) for index in range(3)])
+        return pairs[range(7), z[:-1], z[1:]].sum() - 12 * np.sum((x - center) ** 2)
+
+    return objective
+
+
+def coupled(seed: int) -> Objective:
+    """Six four-way choices that interact in pairs, and also move the best of four floats. It is noisy, as ``conditional`` is."""
+    rng = np.random.default_rng(seed)
+    singles, pairs, shifts = (
+        rng.normal(size=(6, 4)) / 6**0.5,
+        rng.normal(size=(6, 6, 4, 4)) / 15**0.5,
+        rng.normal(0, 0.05, (6, 4, 4)),
+    )
+    center, (first, second) = rng.uniform(0.25, 0.75, 4), np.triu_indices(6, 1)
+
+    def objective(trial: optuna.Trial) -> float:
+        z = np.array([trial.suggest_categorical(f"c{index}", range(4)) for index in range(6)])
+        x = np.array([trial.suggest_float(f"x{index}", 0, 1) for index in range(4)])
+        exact = singles[range(6), z].sum() + pairs[first, second, z[first], z[second]].sum()
+        trial.set_user_attr("exact", exact := float(exact - 4 * np.sum((x - center - shifts[range(6), z].sum(0)) ** 2)))
+        return exact + rng.normal(0, 0.2)
+
+    return objective
+
+
 def hartmann(seed: int) -> Objective:
     """Hartmann's function of six variables, negated. The maximum is 3.32."""
     widths = np.array(
@@ -123,9 +156,9 @@ class NoStep:
 
 
 PROBLEMS: dict[str, Callable[[int], Objective]] = {"masks": FeatureMasks} | {
-    problem.__name__: problem for problem in (categorical, mixed, hartmann, conditional, boosting)
+    problem.__name__: problem for problem in (categorical, mixed, chain, coupled, hartmann, conditional, boosting)
 }
-SEEDS = range(100, 120)  # the defaults were tuned on the first three problems, and on seeds under 100
+SEEDS = range(100, 120)  # the defaults were tuned on the first four problems, and on seeds under 100
 #: Each sampler, with its trials and seeds
 SAMPLERS: dict[str, tuple[Any, int, range]] = {
     "Random": (optuna.samplers.RandomSampler, 200, SEEDS),

@@ -3,24 +3,31 @@
 import math
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import torch as th
-from sb3_contrib import TRPO
-from stable_baselines3 import PPO
+import yaml
+from gymnasium import spaces
+from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
+from sb3_contrib.common.maskable.evaluation import evaluate_policy
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, sync_envs_normalization
 
+from benchmarks import everyday, tasks
 from benchmarks.jobs import Record
 from sb3_crpn import ACRPN, CRPN
 
 N_BINS = 100
 EVALUATION_EPISODES = 10
+CHECKPOINT = 50_000  # steps, at which a longer run is evaluated too
 TIMED_STEPS = 8192
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
@@ -31,14 +38,52 @@ OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
     "ACRPN": (ACRPN, {}),
     "CRPN, value critic": (CRPN, dict(critic="value")),
     "CRPN, no Hessian": (CRPN, dict(hessian=None)),
+    "CRPN, noise 0.2": (CRPN, dict(noise=0.2)),
+    "CRPN, noise 0.4": (CRPN, dict(noise=0.4)),
+    "CRPN, n_critic_updates=256": (CRPN, dict(n_critic_updates=256)),
+    "CRPN, memory": (CRPN, dict(memory=True)),
 }
+
+
+def zoo_entry(algorithm: str, task: str) -> dict[str, Any]:
+    return yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algorithm}.yml").read_text())[task]
+
+
+def zoo_settings(algorithm: str, task: str) -> dict[str, Any]:
+    """The constructor's arguments among the Zoo's tuned ones."""
+    entry = {
+        key: value for key, value in zoo_entry(algorithm, task).items() if key not in ("n_envs", "n_timesteps", "normalize")
+    }
+    entry["policy_kwargs"] = eval(entry.get("policy_kwargs", "{}"), dict(nn=th.nn))  # as the Zoo reads it
+    return import_module("rl_zoo3.exp_manager").ExperimentManager._preprocess_schedules(entry)
+
+
+def evaluate(model: BaseAlgorithm, task: str, seed: int, episodes: int = EVALUATION_EPISODES) -> float:
+    """The mean return of deterministic episodes."""
+    if task in everyday.TASKS:
+        return round(float(everyday.score(everyday.TASKS[task], model)), 2)
+    env = make_vec_env(partial(tasks.make, task), min(episodes, 10), seed=seed + 500)
+    if wrapper := model.get_vec_normalize_env():
+        env = VecNormalize(VecFrameStack(env, 4) if isinstance(wrapper.venv, VecFrameStack) else env, training=False)
+        sync_envs_normalization(model.env, env)
+    return round(float(evaluate_policy(model, env, episodes, use_masking=env.has_attr("action_masks"))[0]), 2)
 
 
 def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -> BaseAlgorithm:
     common: dict[str, Any] = dict(seed=seed, device="cpu") | settings
     if agent in OURS:
         algorithm, own = OURS[agent]
-        return algorithm("MlpPolicy", env, **own, **common)
+        return algorithm(
+            "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy", env, **own, **common
+        )
+    if agent == "Stock PPO":  # which needs masks on some tasks
+        return (MaskablePPO if env.has_attr("action_masks") else PPO)("MlpPolicy", env, **common)
+    if agent == "DQN":
+        return DQN(env=env, **zoo_settings("dqn", task), **common)
+    if agent == "RecurrentPPO":
+        return RecurrentPPO(env=VecNormalize(env), **zoo_settings("ppo_lstm", task), **common)
+    if agent == "PPO, four frames":
+        return PPO(env=VecNormalize(VecFrameStack(env, 4)), **zoo_settings("ppo", task.replace("NoVel", "")), **common)
     if agent in ("SAC", "SBX's SAC"):
         return import_module("stable_baselines3" if agent == "SAC" else "sbx").SAC("MlpPolicy", env, **common)
     n_steps = PEER_BATCH // env.num_envs
@@ -55,8 +100,9 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
 class Recorder(BaseCallback):
     """For each hundredth of the run: the episodes that ended in it, their total return, and the CPU time at its end."""
 
-    def __init__(self, steps: int, max_cpu: float):
+    def __init__(self, steps: int, max_cpu: float, evaluate: Callable[[], float]):
         super().__init__()
+        self.evaluate, self.checkpoint = evaluate, None
         self.width, self.max_cpu = steps / N_BINS, max_cpu
         self.episodes, self.returns, self.cpu = np.zeros((3, N_BINS))
         self.start = time.process_time()
@@ -65,6 +111,9 @@ class Recorder(BaseCallback):
         index = int((self.num_timesteps - 1) / self.width)
         if index == N_BINS:
             return False
+        if self.num_timesteps == CHECKPOINT < self.width * N_BINS:
+            before, self.checkpoint = time.process_time(), self.evaluate()
+            self.start += time.process_time() - before
         self.cpu[index] = time.process_time() - self.start
         for env in self.locals["dones"].nonzero()[0]:
             self.episodes[index] += 1
@@ -80,25 +129,28 @@ def our_seconds_a_step(task: str) -> float:
 
 
 def train(
-    agent: str, task: str, seed: int, steps: int, n_envs: int, version: int = 0, cpu_factor: float = 0, **settings: Any
+    agent: str,
+    task: str,
+    seed: int,
+    steps: int,
+    n_envs: int,
+    version: int = 0,
+    cpu_factor: float = 0,
+    n_eval: int = EVALUATION_EPISODES,
+    **settings: Any,
 ) -> Record:
     """
-    ``final`` is the mean return of deterministic episodes after training, and ``version`` only marks the record.
+    ``final`` is the mean return of ``n_eval`` deterministic episodes after training, and ``version`` only marks the record.
     With a ``cpu_factor``, the run stops at that many times the CPU seconds that CRPN would take for all ``steps``.
     """
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
     max_cpu = cpu_factor * steps * our_seconds_a_step(task) if cpu_factor else math.inf
-    model, recorder = (
-        make_agent(agent, task, make_vec_env(task, n_envs, seed=seed), seed, **settings),
-        Recorder(steps, max_cpu),
-    )
-    model.learn(steps, callback=recorder)
-    env = make_vec_env(task, EVALUATION_EPISODES, seed=seed + 500)
-    if model.get_vec_normalize_env():
-        sync_envs_normalization(model.env, env := VecNormalize(env, training=False))
+    model = make_agent(agent, task, make_vec_env(partial(tasks.make, task), n_envs, seed=seed), seed, **settings)
+    model.learn(steps, callback=(recorder := Recorder(steps, max_cpu, partial(evaluate, model, task, seed, n_eval))))
     return dict(
-        final=round(evaluate_policy(model, env, EVALUATION_EPISODES)[0], 1),
+        final=recorder.evaluate(),
+        checkpoint=recorder.checkpoint,
         episodes=recorder.episodes.astype(int).tolist(),
         returns=recorder.returns.round(1).tolist(),
         cpu=recorder.cpu.round(2).tolist(),

@@ -21,7 +21,7 @@ from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.training import EVALUATION_EPISODES
 from sb3_crpn import CRPN
-from sb3_crpn.algorithms.defaults import DEFAULTS_VERSION
+from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())

@@ -62,9 +62,9 @@ class NewtonStep:
 METHODS = {
     "Random": optuna.samplers.RandomSampler,
     "TPE": optuna.samplers.TPESampler,
-    "Gradient": lambda seed: CubicSampler(seed=seed, norm="euclidean", solver=GradientStep(1.0)),
+    "Gradient": lambda seed: CubicSampler(seed=seed, critic=None, norm="euclidean", solver=GradientStep(1.0)),
     "Natural gradient": lambda seed: CubicSampler(seed=seed, critic=None, solver=GradientStep(0.5)),
-    "Newton": lambda seed: CubicSampler(seed=seed, norm="euclidean", solver=NewtonStep()),
+    "Newton": lambda seed: CubicSampler(seed=seed, critic=None, norm="euclidean", solver=NewtonStep()),
     "Cubic, as published": lambda seed: CubicSampler(seed=seed, **CubicSampler.PAPER_KWARGS),
     "Cubic, no critic": lambda seed: CubicSampler(seed=seed, critic=None),
     "Cubic": CubicSampler,
@@ -93,6 +93,10 @@ if __name__ == "__main__":
     for name, make_sampler in METHODS.items():
         report(name, make_sampler, args)
     for size in (2, 5, 20, 50):
-        report(f"Cubic, no critic, batch_size={size}", lambda seed, size=size: CubicSampler(seed=seed, batch_size=size), args)
+        report(
+            f"Cubic, no critic, batch_size={size}",
+            lambda seed, size=size: CubicSampler(seed=seed, critic=None, batch_size=size),
+            args,
+        )
     for epochs in (5, 10, 80):
         report(f"Cubic, {epochs} inner epochs", CubicSampler, args, epochs)

@@ -11,16 +11,17 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 
 from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.base import PolicyGradient
-from sb3_crpn.critics.base import MonteCarloCritic
-from sb3_crpn.critics.value import predicted_values
-from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, check_second_derivatives, policy_gradient
+from sb3_crpn.critics.monte_carlo import MonteCarloCritic
+from sb3_crpn.critics.value_network import predicted_values
+from sb3_crpn.estimators.checks import check_second_derivatives
+from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, policy_gradient
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
-from sb3_crpn.rollouts.acting import Noise
-from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.collector import Collector
 from sb3_crpn.rollouts.guards import check_step
 from sb3_crpn.rollouts.masks import offers_masks
+from sb3_crpn.rollouts.noise import Noise
 from sb3_crpn.rollouts.recorders import EpisodeRecorder
 from sb3_crpn.rollouts.rollout import Quota, Rollout
 from sb3_crpn.solvers import CubicModel
@@ -98,16 +99,16 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     if venv is model.env:
         model._last_obs = None  # so that the next `learn` resets it
     policy, now = uncompiled(model.policy), Settings(np.random.default_rng(np.random.randint(2**31)), model.gamma, 0.0)
-    buffer = type(model.rollout_buffer)(1, model.observation_space, model.action_space, model.device)
+    buffer = type(model.rollout_buffer)(1, policy.observation_space, model.action_space, model.device)
     recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
     policy.set_training_mode(False)
-    obs, masked = venv.reset(), model._use_masking and offers_masks(venv, policy)
+    obs, masked = map_obs(np.array, venv.reset()), model._use_masking and offers_masks(venv, policy)
     for count, step in enumerate(Collector(venv.num_envs, Noise(now.rng)).play(venv, policy, obs, True, masked), start=1):
         check_step(step, count * venv.num_envs)
         recorder.add(step)
         if recorder.full:
             break
-    MonteCarloCritic().complete(buffer, policy, now)
+    buffer.fill(*MonteCarloCritic().advantages(buffer, policy, now))
     rollout = Rollout.from_buffer(buffer)
     baseline = predicted_values(policy, rollout.steps.obs) if model.use_critic else 0.0
     return replace(rollout.steps, weights=(rollout.steps.weights + baseline) * model.gamma**rollout.ages)

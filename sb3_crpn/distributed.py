@@ -30,6 +30,9 @@ __all__ = ["RayVecEnv"]
 CLOSE_TIMEOUT = 10.0
 TRIES = 3  # at one segment
 WAITS_FOR_RESTART = 20  # Ray waits longer each time
+RESTART_TIMEOUT = 600.0
+#: Calls that must not run twice, as they might if the worker died before it replied
+_NOT_REPEATABLE = ("step", "close", "env_method")
 _ray_lock = threading.RLock()  # the Zoo's --n-jobs makes and closes environments in several threads
 _lasting_thread = ThreadPoolExecutor(1)  # Ray's processes die with the thread that started them
 # The open environments that run on a local Ray which this module started: the last one to close stops it
@@ -142,8 +145,7 @@ class RayVecEnv(VecEnv):
         if not self._workers:
             raise RuntimeError("This RayVecEnv is closed. Create a new one.")
         call = self._workers[worker].call
-        # What does not depend on where the environments stood can wait for a worker that is being replaced
-        call = call if method in ("step", "close") else call.options(max_task_retries=WAITS_FOR_RESTART)
+        call = call if method in _NOT_REPEATABLE else call.options(max_task_retries=WAITS_FOR_RESTART)
         return worker, call.remote(cloudpickle.dumps((method, args, kwargs)))
 
     def _play(self, order: Order) -> list[Segment]:
@@ -165,7 +167,12 @@ class RayVecEnv(VecEnv):
                         raise
                     if isinstance(error, ray.exceptions.RayTaskError):
                         setback = f"failed with {error.cause!r}"
-                    ray.wait([worker.ready.options(max_task_retries=WAITS_FOR_RESTART).remote()])
+                    ready = worker.ready.options(max_task_retries=WAITS_FOR_RESTART).remote()
+                    if not ray.wait([ready], timeout=RESTART_TIMEOUT)[0]:
+                        raise RuntimeError(
+                            f"Worker {index} has not come back in {RESTART_TIMEOUT:.0f} seconds. The model is intact: save "
+                            "it, and check that the cluster has a node with a CPU."
+                        ) from error
                     call = worker.play.remote(shared)
             if lost:
                 warnings.warn(

@@ -9,47 +9,104 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_crpn.policies.actor import uncompiled
-from sb3_crpn.policies.distributions import choice_sizes, distribution_of
-from sb3_crpn.policies.moments import parts_of
+from sb3_crpn.policies.distributions import distribution_of
+from sb3_crpn.policies.memory import memory_in
+from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.shapes import choice_sizes, parts_of
 from sb3_crpn.rollouts.batch import to_tensor
+
+_OWN_NAMES = ("action", "action_masks", "state", "episode_start", "next_state")
 
 
 class _Deterministic(th.nn.Module):
-    """``predict(deterministic=True)``, from a flat list of tensors."""
+    """``predict(deterministic=True)``, from a flat list of tensors: the observation's parts, and then those of ``extras``."""
 
-    def __init__(self, policy: ActorCriticPolicy):
+    def __init__(self, policy: ActorCriticPolicy, keys: list[str | None], extras: list[str], normalizer: VecNormalize | None):
         super().__init__()
-        self.policy, self.keys = policy, list(parts_of(policy.observation_space))
+        self.policy, self.keys, self.extras = policy, keys, extras
+        moments: Any = {} if normalizer is None else normalizer.obs_rms
+        self.units = {
+            key: (each.mean.tolist(), np.sqrt(each.var + normalizer.epsilon).tolist(), float(normalizer.clip_obs))
+            for key, each in (moments if isinstance(moments, dict) else {None: moments}).items()
+            if normalizer is not None
+        }
 
-    def forward(self, *inputs: th.Tensor) -> th.Tensor:
-        obs: Any = inputs[0] if self.keys == [None] else dict(zip(self.keys, inputs, strict=False))
-        if len(inputs) > len(self.keys):
-            return distribution_of(self.policy, obs, masks=inputs[-1]).mode()
+    def _normalized(self, key: str | None, x: th.Tensor) -> th.Tensor:
+        if key not in self.units:
+            return x
+        (mean, deviation, clip), x = self.units[key], x.float()
+        return ((x - x.new_tensor(mean)) / x.new_tensor(deviation)).clamp(-clip, clip)
+
+    def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
+        parts = {key: self._normalized(key, x) for key, x in zip(self.keys, inputs, strict=False)}
+        extras = dict(zip(self.extras, inputs[len(self.keys) :], strict=True))
+        obs: Any = parts.get(None, parts)
+        if (memory := memory_in(self.policy.observation_space)) is None:
+            return (self._act(obs, extras.get("action_masks")),)
+        seen, state = memory.recall(obs, extras["state"], extras["episode_start"], th)
+        actions = self._act(seen, extras.get("action_masks"))
+        return actions, memory.remember(obs, actions, state, th)
+
+    def _act(self, obs: Any, masks: th.Tensor | None) -> th.Tensor:
+        if masks is not None:
+            return distribution_of(self.policy, obs, masks=masks).mode()
         space, actions = self.policy.action_space, self.policy._predict(obs, deterministic=True)
         actions = actions.reshape(-1, *space.shape or ())
-        if isinstance(space, spaces.Box):
-            return actions.clamp(*(to_tensor(bound.astype(np.float32), actions.device) for bound in (space.low, space.high)))
-        return actions
+        if not isinstance(space, spaces.Box):
+            return actions
+        low, high = (to_tensor(bound.astype(np.float32), actions.device) for bound in (space.low, space.high))
+        return (low + (actions + 1) / 2 * (high - low) if self.policy.squash_output else actions).clamp(low, high)
 
 
-def export_onnx(model: BaseAlgorithm | ActorCriticPolicy, path: str | os.PathLike[str], *, use_masking: bool = False) -> None:
+def _normalizer(model: BaseAlgorithm) -> VecNormalize | None:
+    """The wrapper that changes the model's observations, if there is one."""
+    wrapper, remedy = model.get_vec_normalize_env(), "Or export model.policy, and normalize its input yourself."
+    if model.env is None and model._last_original_obs is not None:
+        raise ValueError(
+            "This model was trained under VecNormalize, whose statistics are not in its file. Load it with the environment "
+            f"that VecNormalize.load gives. {remedy}"
+        )
+    if wrapper is None or not wrapper.norm_obs:
+        return None
+    shapes = [{key: part.shape for key, part in parts_of(each.observation_space).items()} for each in (wrapper, model)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"A wrapper reshapes the observations after VecNormalize. Train with VecNormalize outermost. {remedy}"
+        )
+    return wrapper
+
+
+def export_onnx(
+    model: BaseAlgorithm | ActorCriticPolicy, path: str | os.PathLike[str], *, use_masking: bool | None = None
+) -> None:
     """
     Write ``predict(deterministic=True)`` as one ONNX file, with the scaling of observations and actions and the clipping.
     It takes a batch of any size, as "observation" or under each key of a Dict, and gives "action". Floats are float32.
+    With memory it also takes "state" and "episode_start", and gives "next_state". A key that is one of these names gains
+    the prefix ``observation_``.
 
-    :param model: A model, or its policy. A ``VecNormalize`` around its environment is not part of it.
-    :param use_masking: Add a boolean input, "action_masks"
+    :param model: A model, whose ``VecNormalize`` becomes part of the file, or only its policy
+    :param use_masking: Add a boolean input, "action_masks". By default, if the model was trained under masks.
     """
     policy = uncompiled(model.policy if isinstance(model, BaseAlgorithm) else model)
+    normalizer = _normalizer(model) if isinstance(model, BaseAlgorithm) else None
     policy.set_training_mode(False)
-    parts = parts_of(copy.deepcopy(policy.observation_space))
-    inputs = {key or "observation": to_tensor(np.array([part.sample()] * 2), policy.device) for key, part in parts.items()}
-    if use_masking:
+    memory, extras = memory_in(policy.observation_space), {}
+    if use_masking or (use_masking is None and hasattr(policy, "unit_scaling") and scaling_of(policy).needs_masks):
         if not (size := sum(choice_sizes(policy.action_space))):
             raise ValueError(f"use_masking=True needs discrete actions, not {policy.action_space}. Leave it out.")
-        inputs["action_masks"] = th.ones(2, size, dtype=th.bool, device=policy.device)
+        extras["action_masks"] = np.ones((2, size), dtype=bool)
+    if memory is not None:
+        extras |= dict(state=memory.blank(2), episode_start=np.ones(2, dtype=bool))
+    parts = parts_of(copy.deepcopy(policy.observation_space if memory is None else memory.observed))
+    names = ["observation" if key is None else "observation_" * (key in _OWN_NAMES) + key for key in parts]
+    inputs = [
+        to_tensor(each, policy.device)
+        for each in (*(np.array([part.sample()] * 2) for part in parts.values()), *extras.values())
+    ]
     try:
         import onnxscript  # noqa: F401
     except ImportError as error:
@@ -58,17 +115,18 @@ def export_onnx(model: BaseAlgorithm | ActorCriticPolicy, path: str | os.PathLik
     validating, shown = th.distributions.Distribution._validate_args, dict(vars(policy.action_dist))
     th.distributions.Distribution.set_default_validate_args(False)
     try:
-        th.onnx.export(
-            _Deterministic(policy).eval(),
-            tuple(inputs.values()),
-            path,
-            input_names=list(inputs),
-            output_names=["action"],
+        program: Any = th.onnx.export(
+            _Deterministic(policy, list(parts), list(extras), normalizer).eval(),
+            tuple(inputs),
+            input_names=[*names, *extras],
+            output_names=["action"] if memory is None else ["action", "next_state"],
             dynamic_shapes=(tuple({0: th.export.Dim.DYNAMIC} for _ in inputs),),
             dynamo=True,
-            external_data=False,
             verbose=False,
         )
     finally:
         th.distributions.Distribution.set_default_validate_args(validating)
         policy.action_dist.__dict__ = shown  # tracing leaves placeholders there, which cannot be copied or pickled
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.save(path, external_data=False)

@@ -1,5 +1,6 @@
 """Small environments, the exactly solved MDPs, and ways to look at a model."""
 
+import copy
 import itertools
 import json
 from pathlib import Path
@@ -11,12 +12,13 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._pytree import tree_leaves
 
 from sb3_crpn import CRPN
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.rollout import Rollout
 
 ROOT = Path(__file__).parents[1]
@@ -88,6 +90,42 @@ class Copy(gym.Env):
 
     def step(self, action):
         return np.zeros(2, np.float32), -(float(action[0] / self.gain - self.state[0]) ** 2), True, False, {}
+
+
+def follow(obs, action, rng):
+    return -((action[0] - 0.7 * obs[0]) ** 2)
+
+
+class Bandit(gym.Env):
+    """One-step episodes, in which the observation is ``draw(rng)`` and the reward ``pay(obs, action, rng)``."""
+
+    def __init__(self, pay=follow, draw=None, observations=None, actions=None):
+        self.pay, self.draw = pay, draw or (lambda rng: rng.uniform(-1, 1, 1).astype(np.float32))
+        self.observation_space, self.action_space = observations or spaces.Box(-1, 1, (1,)), actions or spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.draw(self.np_random)
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(self.pay(self.obs, action, self.np_random)), True, False, {}
+
+
+def bandits(*args, **kwargs):
+    return DummyVecEnv([lambda: Bandit(*args, **kwargs)] * 8)
+
+
+GRID = np.linspace(-1, 1, 21, dtype=np.float32)[:, None]
+
+
+def act(model, obs=GRID):
+    return model.predict(obs, deterministic=True)[0]
+
+
+def following_error(model):
+    """On a ``Bandit`` that pays by ``follow``. Doing nothing has 0.37."""
+    return np.abs(act(model)[:, :1] - 0.7 * GRID).mean()
 
 
 def score(model, env, episodes=100):
@@ -186,8 +224,13 @@ def same(first, second):
     return len(first) == len(second) and all(th.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
+def actor_of(model):
+    obs = copy.deepcopy(model.observation_space).sample()
+    return Actor.at(model.policy, map_obs(lambda x: np.asarray(x)[None], obs))
+
+
 def actor_vector(model):
-    return Actor.of(model.policy).vector()
+    return actor_of(model).vector()
 
 
 def logged(model, steps, **kwargs):

@@ -4,10 +4,12 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_crpn import CRPN, export_onnx
 from sb3_crpn.rollouts.batch import map_obs
-from tests.helpers import Toy
+from tests.helpers import ROOT, Masked, Toy
 
 BOX = spaces.Box(5, 9, (4,), np.float64)
 DICT = spaces.Dict(image=spaces.Box(0, 255, (1, 36, 36), np.uint8), vector=BOX, index=spaces.Discrete(3))
@@ -34,3 +36,30 @@ def test_onnxruntime_gives_predicts_actions(policy, observation_space, action_sp
     (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], feed | masks)
     np.testing.assert_allclose(actions, copy.deepcopy(model.policy).predict(obs, deterministic=True, **masks)[0], atol=1e-4)
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"] and len(np.unique(actions)) > 1
+
+
+def test_the_file_takes_the_environments_own_observations_its_masks_and_a_state(tmp_path):
+    def make():
+        env = Masked(spaces.Discrete(4))
+        env.observation_space = spaces.Dict(action=spaces.Box(50, 90, (2,)), level=spaces.Discrete(3))
+        return env
+
+    env, path = VecNormalize(make_vec_env(make, 3), norm_obs_keys=["action"]), tmp_path / "policy.onnx"
+    model = CRPN("MultiInputPolicy", env, n_steps=8, memory=True, seed=0).learn(24)
+    model.policy.action_net.weight.data.normal_(0, 1)
+    export_onnx(model, path)
+    session, env.training = onnxruntime.InferenceSession(path), False
+    obs, starts, state, exported = env.reset(), np.ones(3, bool), None, np.zeros((3, 3, 9), np.float32)
+    for _ in range(12):
+        raw, masks = env.get_original_obs(), np.array(env.env_method("action_masks"))
+        feed = dict(
+            observation_action=raw["action"], level=raw["level"], action_masks=masks, state=exported, episode_start=starts
+        )
+        found, exported = session.run(["action", "next_state"], feed)
+        actions, state = model.predict(obs, state, starts, True, masks)
+        assert np.array_equal(found, actions) and np.allclose(exported, state[0], atol=1e-5)
+        obs, _, starts, _ = env.step(actions)
+    assert str(ROOT).encode() not in path.read_bytes() and b".py" not in path.read_bytes()
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+        export_onnx(CRPN.load(tmp_path / "model"), path)

@@ -1,5 +1,5 @@
-# The entries of CRPN and ACRPN with the value critic. They are read instead of crpn.yml's when a run's flags, its
-# --trained-agent or its stored study call for that critic. Stored studies were searched on top of them: do not change them.
+# The entries of CRPN and ACRPN with the value critic: --conf-file value_critic.yml
+# Stored studies were searched on top of them, so do not change them.
 
 default: &default
   policy: MlpPolicy

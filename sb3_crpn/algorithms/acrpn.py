@@ -42,8 +42,8 @@ class ACRPN(CRPN):
         """Whether the last call to ``learn`` stopped at an epsilon-second-order stationary point of the sampled model."""
         return self._converged
 
-    def _setup_settings(self) -> None:
-        super()._setup_settings()
+    def _check_settings(self) -> None:
+        super()._check_settings()
         if self.epsilon is not None and self.hessian is None:
             raise ValueError(
                 "epsilon tests for a second-order stationary point, which hessian=None cannot see. Drop one of them."

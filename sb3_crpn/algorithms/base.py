@@ -1,10 +1,10 @@
 """What the three algorithms share: the loop, the rollout, and updates that happen whole or not at all."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,32 +17,33 @@ from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_map_only
 
-from sb3_crpn import policies
-from sb3_crpn.algorithms import format_1, settings
+from sb3_crpn import migrations, policies
+from sb3_crpn.actions.gaussian import set_noise
+from sb3_crpn.actions.ranges import narrow_range, widen_range
+from sb3_crpn.algorithms import recipes, settings
 from sb3_crpn.algorithms.advice import Adviser
-from sb3_crpn.algorithms.checkpoints import FORMAT_VERSION, Checkpointed
-from sb3_crpn.algorithms.defaults import Collection
+from sb3_crpn.algorithms.checkpoints import Checkpointed
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
-from sb3_crpn.critics.base import MonteCarloCritic
+from sb3_crpn.critics.base import Critic
 from sb3_crpn.critics.replay import Replay
-from sb3_crpn.parts import Part, Settings
-from sb3_crpn.policies.actor import Actor, uncompiled
-from sb3_crpn.policies.distributions import predict_masked
-from sb3_crpn.policies.moments import has_images
+from sb3_crpn.parts import Part, Recipe, Settings
+from sb3_crpn.policies import prediction
+from sb3_crpn.policies.actor import Actor, holding, uncompiled
+from sb3_crpn.policies.building import build_policy
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
-from sb3_crpn.policies.standalone import save_standalone
+from sb3_crpn.policies.shapes import has_images
 from sb3_crpn.rollouts import guards
-from sb3_crpn.rollouts.acting import Noise
-from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.acting import Weights
+from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.callback_locals import CallbackLocals
 from sb3_crpn.rollouts.collector import Collector
-from sb3_crpn.rollouts.masks import offers_masks
+from sb3_crpn.rollouts.masks import masking_evaluations, offers_masks
+from sb3_crpn.rollouts.noise import Noise
 from sb3_crpn.rollouts.originals import Originals, originals_for
 from sb3_crpn.rollouts.recorders import check_size, make_recorder
 from sb3_crpn.rollouts.rollout import Buffer, Quota, Rollout, Step, buffer_class
 from sb3_crpn.rollouts.workers import play_in_workers, ray_env_in
 from sb3_crpn.solvers.model import NumericalError
-from sb3_crpn.steps import units
 
 SelfPolicyGradient = TypeVar("SelfPolicyGradient", bound="PolicyGradient")
 
@@ -53,7 +54,9 @@ MAX_FAILED_UPDATES = 3
 class Parts(Part):
     """The stages of the update that have a state."""
 
-    critic: MonteCarloCritic
+    KIND = "parts"
+
+    critic: Critic
 
 
 class PolicyGradient(Checkpointed):
@@ -80,11 +83,17 @@ class PolicyGradient(Checkpointed):
         normalize_advantage: bool | str | None,
         normalize_observations: bool,
         scale_actions: bool,
+        noise: float | Schedule | str,
+        memory: bool | Sequence[float],
         _init_setup_model: bool,
         unknown: dict[str, Any],
         **sb3_arguments: Any,
     ):
         settings.check_names(type(self).__name__, unknown, settings.argument_names(type(self)))
+        if isinstance(policy := sb3_arguments["policy"], str) and "Lstm" in policy:
+            raise ValueError(
+                f"There is no {policy}. For a policy with memory, use {policy.replace('Lstm', '')} and memory=True."
+            )
         super().__init__(
             **sb3_arguments | settings.parse(sb3_arguments),
             vf_coef=0.0,
@@ -101,10 +110,14 @@ class PolicyGradient(Checkpointed):
         self.normalize_advantage = normalize_advantage
         self.normalize_observations = normalize_observations
         self.scale_actions = scale_actions
+        self.noise = noise
+        self.memory = memory
         self._default_n_steps: int | None = None
         self._converged = False
+        self._narrowed = False
         self._use_masking = True
-        self._format_version = FORMAT_VERSION
+        self._format_version = migrations.FORMAT_VERSION
+        vars(self).update(settings.parse(vars(self)))
         if _init_setup_model:
             self._setup_model()
             check_size(self.rollout_buffer, self._quota(None), (self._now("n_steps") or 0) * self.n_envs)
@@ -112,62 +125,82 @@ class PolicyGradient(Checkpointed):
                 ray_env_in(self.env)
 
     def _setup_model(self) -> None:
-        if self._format_version == 1:
-            format_1.upgrade_attributes(vars(self))
-        self._format_version = FORMAT_VERSION
-        # `load` bypasses the constructor. The learning rate is left out since the Zoo loads it as 0 to run a policy.
-        for name in settings.PARSERS.keys() & vars(self).keys() - {"learning_rate"}:
-            setattr(self, name, settings.PARSERS[name](name, getattr(self, name)))
+        """Also for ``load``, which bypasses the constructor. Stored settings are checked only once they are used."""
+        migrations.upgrade_attributes(vars(self))
+        passed, stored = vars(self).pop("_passed", {}), vars(self).get("_recipe")
+        vars(self).update(passed)
         guards.check_space(self.observation_space, "observation")
         guards.check_space(self.action_space, "action")
         self.set_random_seed(self.seed)
-        self._setup_policy()
-        self._setup_settings()
+        self._setup_lr_schedule()
+        spaces_ = self.observation_space, self.action_space
+        self.policy = build_policy(self.policy_class, *spaces_, self.lr_schedule, self.policy_kwargs, self.memory).to(
+            self.device
+        )
+        self._maybe_recommend_cpu("MlpPolicy")
+        migrations.format_2.upgrade_policy(vars(self))
+
+        if isinstance(stored, dict):
+            vars(self).update(recipes.at_load(Recipe(**stored), vars(self), passed, self.policy))
+        else:
+            self._recipe = self._resolve_recipe()
+        self._fill_defaults()
+        if stored is None or passed.keys() & settings.PARSERS.keys():
+            self._check_settings()
         if self.scale_actions:
-            scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._collection().noise)
-        arguments = self.observation_space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
-        self.rollout_buffer = buffer = buffer_class(self.observation_space)(1, *arguments)
+            scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._recipe.initial_noise)
+
+        space = self.policy.observation_space
+        self.rollout_buffer = buffer_class(space)(
+            1, space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
+        )
         with suppress(ValueError):  # a stored model still loads, and predicts, if its rollout is over the limit
-            make_recorder(buffer, self._quota(None), self.n_envs)
+            make_recorder(self.rollout_buffer, self._quota(None), self.n_envs)
         self._collector = Collector(self.n_envs, Noise(self._rng))
-        self._setup_parts()
+        self._parts = self._build_parts(recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe))
+        self._follow_parts()
         self._actor: Actor | None = None
         self._failed_updates = 0
-        self._masked = False
         self._adviser = Adviser()
+        if stored is None:
+            self._apply_noise()
 
-    def _setup_policy(self) -> None:
-        self._setup_lr_schedule()
-        policy: Any = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=False, **self.policy_kwargs
-        )
-        self.policy = policy.to(self.device)
-        self._maybe_recommend_cpu("MlpPolicy")
-        if not hasattr(policy, "unit_scaling"):
-            scaling_of(policy)
-            policy.save = partial(save_standalone, policy)
+    @abstractmethod
+    def _resolve_recipe(self) -> Recipe:
+        """For a new model."""
 
-    def _setup_settings(self) -> None:
-        """Work out the defaults that depend on the task, and refuse settings that conflict."""
+    def _fill_defaults(self) -> None:
+        """Also before each rollout: a callback may have set something to "auto"."""
+        recipe = self._recipe
+        vars(self).update(recipes.filled(recipe, vars(self)))
         if self.n_steps == self._default_n_steps:
-            default = max(self._collection().batch_steps // self.n_envs, self._collection().min_steps)
+            default = max(recipe.batch_steps // self.n_envs, recipe.min_steps)
             self.n_steps = self._default_n_steps = default if self.n_episodes is None else None  # type: ignore[assignment]
+
+    def _check_settings(self) -> None:
+        """Refuse those that conflict. Also called before each rollout, since a callback may have changed them."""
+        if names := recipes.contradictions(self._recipe, vars(self)):
+            changes = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+            raise ValueError(
+                f"{changes} needs another critic than this model's, and the defaults that go with it. Undo that change. "
+                f"To switch, save the model, and pass the setting to {type(self).__name__}.load."
+            )
         if self.n_steps is not None and self.n_episodes is not None:
             raise ValueError("n_steps and n_episodes are two ways to size a batch. Set one of them to None.")
+        if self.noise != "auto" and not scaling_of(uncompiled(self.policy)).has_gaussian_head:
+            raise ValueError(
+                'noise sets the log_std of a Gaussian policy, which this one lacks. Leave it "auto", and use ent_coef.'
+            )
 
-    def _collection(self) -> Collection:
-        return Collection()
+    def _build_parts(self, critic: Critic) -> Parts:
+        return Parts(critic)
 
-    def _setup_parts(self) -> None:
-        """Also called before each rollout, to follow a change of a setting such as ``model.norm``."""
-        self._keep_parts(Parts, critic=partial(MonteCarloCritic))
+    def _follow_parts(self) -> None:
+        """Called before each rollout, to take up a change of ``model.norm`` or ``model.replay_buffer``."""
 
-    def _keep_parts(self, parts_class: type[Parts], **makers: "partial[Any]") -> None:
-        """A part that is of the wanted kind already stays, with its state."""
-        old = vars(getattr(self, "_parts", Part()))
-        self._parts = parts_class(
-            **{name: old[name] if type(old.get(name)) is make.func else make() for name, make in makers.items()}
-        )
+    def _apply_noise(self) -> None:
+        if (noise := self._now("noise")) != "auto":
+            set_noise(uncompiled(self.policy), noise)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -177,14 +210,15 @@ class PolicyGradient(Checkpointed):
     def _now(self, name: str) -> Any:
         """The current value of a setting, which may be a schedule."""
         if name == "learning_rate":
-            return self.lr_schedule(self._current_progress_remaining)
-        value, rule = getattr(self, name), settings.SCHEDULES.get(name)
+            return float(self.lr_schedule(self._current_progress_remaining))
+        value, rule = settings.PARSERS[name](name, getattr(self, name)), settings.SCHEDULES.get(name)
         return rule.at(name, value, self._current_progress_remaining) if rule else value
 
     def _settings(self) -> Settings:
         """Read afresh for each update, since a callback may have changed them."""
-        names = [field.name for field in fields(Settings) if hasattr(self, field.name)]
-        return Settings(rng=self._rng, images=has_images(self.observation_space), **{name: self._now(name) for name in names})
+        names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
+        costly = has_images(self.observation_space)
+        return Settings(rng=self._rng, costly_products=costly, **{name: self._now(name) for name in names})
 
     def learn(
         self: SelfPolicyGradient,
@@ -207,21 +241,23 @@ class PolicyGradient(Checkpointed):
             )
             self._check_start()
         assert self.env is not None
-        self._use_masking, self._masked = use_masking, use_masking and offers_masks(self.env, uncompiled(self.policy))
+        policy, self._use_masking = uncompiled(self.policy), use_masking
+        scaling_of(policy).needs_masks.fill_(use_masking and offers_masks(self.env, policy))
         iteration, self._converged = 0, False
         self._current_progress_remaining = 1 - self.num_timesteps / max(total_timesteps, 1)
         callback.on_training_start(CallbackLocals(locals()), globals())
-        while self.num_timesteps < total_timesteps and not self._converged:
-            start = self.num_timesteps
-            if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._now("n_steps")):
-                break
-            iteration += 1
-            # The last batch keeps its own share of the run, so that a schedule that ends at zero stays positive
-            remaining = max(total_timesteps - self.num_timesteps, self.num_timesteps - start)
-            self._current_progress_remaining = min(remaining / total_timesteps, 1.0)
-            self.train()
-            if log_interval and iteration % log_interval == 0:
-                self.dump_logs(iteration)
+        with masking_evaluations(callback):
+            while self.num_timesteps < total_timesteps and not self._converged:
+                start = self.num_timesteps
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._now("n_steps")):
+                    break
+                iteration += 1
+                # The last batch keeps its own share of the run, so that a schedule that ends at zero stays positive
+                remaining = max(total_timesteps - self.num_timesteps, self.num_timesteps - start)
+                self._current_progress_remaining = min(remaining / total_timesteps, 1.0)
+                self.train()
+                if log_interval and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
         if log_interval and iteration % log_interval:
             self.dump_logs(iteration)
         callback.on_training_end()
@@ -235,13 +271,20 @@ class PolicyGradient(Checkpointed):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
-        """As in SB3, with sb3-contrib's ``action_masks``."""
-        if action_masks is None:
-            return super().predict(observation, state, episode_start, deterministic)
-        return predict_masked(uncompiled(self.policy), observation, deterministic, action_masks), state
+        """As in SB3, with MaskablePPO's ``action_masks``, and with RecurrentPPO's ``state`` if the model has memory."""
+        policy = uncompiled(self.policy)
+        if isinstance(policy, prediction.Predicting) and action_masks is None:  # a subclass may have added to it
+            return policy.predict(observation, state, episode_start, deterministic)
+        return prediction.predict(policy, observation, state, episode_start, deterministic, action_masks)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """An environment may refill what it reports of an episode."""
+        super()._update_info_buffer(
+            [{**info, "episode": deepcopy(info["episode"])} if "episode" in info else info for info in infos], dones
+        )
 
     def _check_start(self) -> None:
-        obs, self._last_obs = self._last_obs, None
+        obs, self._last_obs = map_obs(np.array, self._last_obs), None
         guards.check_finite(obs, np.zeros(1), self.num_timesteps, self._vec_normalize_env)
         self._last_obs = obs
 
@@ -249,35 +292,41 @@ class PolicyGradient(Checkpointed):
         episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
         return Quota(n_steps or self._now("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
 
-    def _acting(self) -> Callable[[], AbstractContextManager[None]]:
-        """Makes contexts in which the policy is the one that plays this rollout. Callbacks run outside them."""
-        return nullcontext
+    def _playing_weights(self) -> Weights:
+        """Those that play the next rollout where they are not the policy's own, which callbacks see."""
+        return dict
 
-    def _play(self, env: VecEnv, quota: Quota) -> Iterator[Step]:
+    def _play(self, env: VecEnv, quota: Quota, weights: Weights) -> Iterator[Step]:
         policy, noise = uncompiled(self.policy), self._collector.noise
-        noise.rng, noise.correlation = self._rng, self._collection().correlation
+        noise.rng, noise.max_hold, masked = self._rng, self._recipe.max_hold, bool(scaling_of(policy).needs_masks)
         if self.act_in_workers:
-            return play_in_workers(env, policy, quota, noise, self._masked)
-        return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, self._masked)
+            return play_in_workers(env, policy, quota, noise, masked, weights)
+        return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights)
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int | None
     ) -> bool:
         """Fill the buffer with ``n_rollout_steps`` of each environment, or whole episodes. False if a callback stops it."""
         assert isinstance(rollout_buffer, Buffer)
-        self._setup_parts()
-        self.policy.set_training_mode(False)
+        self._fill_defaults()
+        self._check_settings()
+        self._follow_parts()
+        self._apply_noise()
+        policy = uncompiled(self.policy)
+        policy.set_training_mode(False)
         quota, start = self._quota(n_rollout_steps), self.num_timesteps
         recorder = make_recorder(rollout_buffer, quota, env.num_envs)
         callback.on_rollout_start()
-        rollout_buffer.originals = Originals() if self.replay_buffer is None else originals_for(env, self._last_obs)
-        acting, n_steps = self._acting(), 0
-        steps = self._play(env, quota)
+        if self.replay_buffer is None:
+            rollout_buffer.originals = Originals()
+        else:
+            rollout_buffer.originals = originals_for(env, self._last_obs, policy.observation_space)
+        weights, n_steps = self._playing_weights(), 0
+        steps = self._play(env, quota, weights)
         try:
             with guards.protecting(self._vec_normalize_env):
                 while not recorder.full:
-                    with acting():
-                        step = next(steps)
+                    step = next(steps)
                     self.num_timesteps += step.n_stepped
                     guards.check_step(step, self.num_timesteps, self._vec_normalize_env)
                     callback.update_locals(locals() | step._asdict())
@@ -293,8 +342,8 @@ class PolicyGradient(Checkpointed):
             self._last_obs = None  # the environments may be ahead of it, so the next `learn` resets them
             raise
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-        with acting():
-            self._parts.critic.complete(rollout_buffer, uncompiled(self.policy), self._settings())
+        with holding(weights()), th.no_grad():
+            rollout_buffer.fill(*self._parts.critic.advantages(rollout_buffer, policy, self._settings()))
         self._adviser.after_rollout(rollout_buffer.rewards.size, self.num_timesteps - start, env.num_envs)
         callback.update_locals(locals() | step._asdict())
         callback.on_rollout_end()
@@ -306,10 +355,14 @@ class PolicyGradient(Checkpointed):
         policy.set_training_mode(False)  # the update must differentiate the function that acted
         before = tree_map_only(th.Tensor, th.clone, self.get_parameters())
         try:
-            if "log_std_init" not in self.policy_kwargs and units.zoom_in(policy, rollout):
-                statistics = Statistics()
+            fits_range = self.scale_actions and "log_std_init" not in self.policy_kwargs
+            if fits_range and narrow_range(policy, rollout):
+                statistics, self._narrowed = Statistics(), True
             else:
-                statistics = self._update(self._find_actor(rollout.steps), rollout, self._settings())
+                statistics = self._update(actor := self._find_actor(rollout.steps), rollout, self._settings())
+                if self._narrowed:
+                    widen_range(actor, rollout.steps)
+            self._apply_noise()
             self._failed_updates = 0
             self._n_updates += 1
         except BaseException as error:
@@ -326,7 +379,7 @@ class PolicyGradient(Checkpointed):
                 ) from error
         if scaling_of(policy).has_gaussian_head:
             statistics = replace(statistics, std=policy.log_std.exp().mean().item())
-        statistics = replace(statistics, clipped_action_share=clipped_share(rollout.steps, self.action_space))
+        statistics = replace(statistics, clipped_action_share=clipped_share(rollout.steps, policy))
         self._converged = statistics.stationary
         self._adviser.after_update(rollout, statistics, policy)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

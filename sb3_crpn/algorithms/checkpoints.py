@@ -1,27 +1,30 @@
-"""Saving and loading: the format's version, and writing a file without risking the one it replaces."""
+"""Saving and loading models."""
 
+import copy
 import json
 import os
-import shutil
-import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import asdict
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, open_path
 from stable_baselines3.common.type_aliases import GymEnv
+from torch.utils._pytree import tree_map_only
 
-from sb3_crpn.algorithms import format_1, settings
+from sb3_crpn.algorithms import settings
+from sb3_crpn.algorithms.files import replacing
+from sb3_crpn.migrations import FORMAT_VERSION, upgrade_parameters
+from sb3_crpn.parts import Recipe
 from sb3_crpn.policies.actor import uncompiled
 
+_NOT_MODULES = ("_parts", "policy.optimizer")
 SelfCheckpointed = TypeVar("SelfCheckpointed", bound="Checkpointed")
-
-FORMAT_VERSION = 2
 
 
 def beside_folder(path: Any) -> Any:
@@ -62,27 +65,10 @@ def check_data(data: dict[str, Any], algorithm: type) -> None:
         )
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str], suffix: str) -> Iterator[BufferedIOBase]:
-    """A file that takes the place of ``path`` only once it is complete. As in SB3, a bare name gains ``suffix``."""
-    target = Path(path)
-    target = (target if target.suffix else Path(f"{target}{suffix}")).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 class Checkpointed(OnPolicyAlgorithm):
-    """SB3's ``save`` and ``load``, with those safeguards."""
+    """SB3's ``save`` and ``load``, with checks, and safe against a kill."""
+
+    _recipe: Recipe
 
     def save(
         self,
@@ -91,10 +77,17 @@ class Checkpointed(OnPolicyAlgorithm):
         include: Iterable[str] | None = None,
     ) -> None:
         """As in SB3, but an existing file is replaced only once the new one is complete."""
+        stored = copy.copy(self)
+        vars(stored)["_recipe"] = asdict(self._recipe)  # as JSON, not a pickle
         if not isinstance(path, str | os.PathLike):
-            return super().save(path, exclude, include)
+            return OnPolicyAlgorithm.save(stored, path, exclude, include)
         with replacing(beside_folder(path), ".zip") as file:
-            super().save(file, exclude, include)
+            OnPolicyAlgorithm.save(stored, file, exclude, include)
+
+    def get_parameters(self) -> dict[str, dict[str, Any]]:
+        """With Python's numbers for NumPy's, which a schedule or callback may have brought in, and which ``load`` refuses."""
+        parameters = super().get_parameters()
+        return parameters | {name: tree_map_only(np.generic, np.generic.item, parameters[name]) for name in _NOT_MODULES}
 
     @classmethod
     def load(
@@ -111,22 +104,22 @@ class Checkpointed(OnPolicyAlgorithm):
         settings.check_names(cls.__name__, kwargs, [*settings.argument_names(cls), "n_envs"])
         check_data(data := read_data(path := beside_folder(path)), cls)
         kwargs |= settings.parse(kwargs)
-        if "_defaulted" in data:  # what is passed now is no default, even if it has the default's value
-            kwargs["_defaulted"] = {name: pair for name, pair in data["_defaulted"].items() if name not in kwargs}
+        if (memory := kwargs.pop("memory", data.get("memory", False))) != data.get("memory", False):
+            raise ValueError(f"memory={memory!r} changes the policy's inputs, so it needs a new model. Leave it out of load.")
         if "n_steps" in kwargs:
             kwargs["_default_n_steps"] = None
         if "stats_window_size" in kwargs:
             kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        # They are kept apart until an older file's attributes have been brought up to date
+        compared = {name: kwargs.pop(name) for name in kwargs.keys() & {"policy_kwargs"}}
+        return super().load(path, env, device, custom_objects, print_system_info, force_reset, _passed=kwargs, **compared)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3. Without ``exact_match``, the state of another kind of optimizer is left out."""
         stored = load_path_or_dict
         if not isinstance(stored, dict):
             stored = load_from_zip_file(beside_folder(stored), device=device, load_data=False)[1]
-        parameters = dict(stored)
-        if "_memory" in parameters:
-            parameters["_parts"] = format_1.parts_state(parameters.pop("_memory"))
+        parameters = upgrade_parameters(stored)
         if not exact_match and not _fits(parameters.get("policy.optimizer"), self.policy.optimizer):
             parameters.pop("policy.optimizer", None)
         wrapper, self.policy = self.policy, uncompiled(self.policy)

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
@@ -12,44 +12,38 @@ from typing import Any, ClassVar, Literal
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import get_action_dim
-from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
+from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_crpn.algorithms import defaults
+from sb3_crpn.algorithms import recipes
 from sb3_crpn.algorithms.base import Parts, PolicyGradient
-from sb3_crpn.algorithms.checkpoints import replacing
+from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
-from sb3_crpn.critics.action_value import ActionValueCritic
-from sb3_crpn.critics.base import MonteCarloCritic
-from sb3_crpn.critics.replay import Replay, Rows
-from sb3_crpn.critics.value import ValueCritic
-from sb3_crpn.estimators.derivatives import check_second_derivatives
-from sb3_crpn.estimators.pathwise import PathwiseEstimator
-from sb3_crpn.estimators.score import ScoreEstimator
-from sb3_crpn.parts import Settings
-from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.moments import has_images
+from sb3_crpn.critics.base import Critic
+from sb3_crpn.critics.replay import Replay
+from sb3_crpn.estimators.checks import check_second_derivatives
+from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers import CubicSolver
 from sb3_crpn.solvers.dense import check_dense_size
 from sb3_crpn.steps.averaging import Averaging
-from sb3_crpn.steps.norms import NORMS, EuclideanNorm
+from sb3_crpn.steps.norms import NORMS, Norm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
 from sb3_crpn.steps.units import Move
 
-PATHWISE_TOLERANCE = 0.1  # its products pass through the critic, and its gradient is no more exact than this
-
 
 @dataclass
 class CubicParts(Parts):
-    estimator: ScoreEstimator | PathwiseEstimator
-    norm: EuclideanNorm
-    smoothing: Smoothing
+    KIND = "cubic parts"
+
+    norm: Norm
     rule: CubicRule
-    averaging: Averaging
+    smoothing: Smoothing = field(default_factory=Smoothing)
+    averaging: Averaging = field(default_factory=Averaging)
 
 
 class CRPN(PolicyGradient):
@@ -161,6 +155,8 @@ class CRPN(PolicyGradient):
         ent_coef: float | Schedule = 0.0,
         normalize_observations: bool = True,
         scale_actions: bool = True,
+        noise: float | Schedule | Literal["auto"] = "auto",
+        memory: bool | Sequence[float] = False,
         use_sde: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -187,8 +183,6 @@ class CRPN(PolicyGradient):
         self.use_critic = use_critic
         self.n_critic_updates = n_critic_updates
         self.batch_size = batch_size
-        self._defaulted: dict[str, list[Any]] = {}
-        self._defaults_of: str | None = None
         super().__init__(
             policy=policy,
             env=env,
@@ -205,6 +199,8 @@ class CRPN(PolicyGradient):
             ent_coef=ent_coef,
             normalize_observations=normalize_observations,
             scale_actions=scale_actions,
+            noise=noise,
+            memory=memory,
             use_sde=use_sde,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
@@ -216,109 +212,90 @@ class CRPN(PolicyGradient):
             unknown=unknown,
         )
 
-    def _setup_settings(self) -> None:
-        self._choose_defaults()
-        super()._setup_settings()
+    def _resolve_recipe(self) -> Recipe:
+        return recipes.resolve(vars(self), self.policy)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
         if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
 
-    def _choose_defaults(self) -> None:
-        """
-        ``_defaulted`` has what was given for each setting that was left to us, and what that came to mean. A loaded model
-        keeps its values, unless an argument of ``load`` changes its critic.
-        """
-        given = vars(self) | {
-            name: first for name, (first, meant) in self._defaulted.items() if name != "critic" or self.critic == meant
-        }
-        critic, reason = defaults.choose_critic(given["critic"], self.policy, given)
-        if self.verbose >= 1:
-            print(f"Using the {critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
-        meanings = defaults.arguments(critic, get_action_dim(self.action_space), has_images(self.observation_space)) | dict(
-            critic=critic
-        )
-        stale = critic != self._defaults_of
-        for name, meant in meanings.items():
-            if name in self._defaulted and not (stale and getattr(self, name) == self._defaulted[name][1]):
-                continue
-            if given[name] == "auto" or (given[name] is None and name in defaults.EPISODE_RETURN_ARGUMENTS):
-                self._defaulted[name] = [given[name], meant]
-                setattr(self, name, meant)
-        self._defaults_of = critic
+    def _build_parts(self, critic: Critic) -> CubicParts:
+        return CubicParts(critic, NORMS[self.norm](), self._RULE())
 
-    def _uses_action_values(self) -> bool:
-        return self.critic == "action_value" and self.use_critic and self.n_episodes is None
-
-    def _collection(self) -> defaults.Collection:
-        critic = "action_value" if self._uses_action_values() else "value"
-        return defaults.collection(critic, get_action_dim(self.action_space), has_images(self.observation_space))
-
-    def _settings(self) -> Settings:
-        now = super()._settings()
-        return replace(now, tolerance=PATHWISE_TOLERANCE) if self._uses_action_values() else now
-
-    def _setup_parts(self) -> None:
-        critic: Any = partial(ValueCritic if self.use_critic else MonteCarloCritic)
-        estimator: Any = partial(ScoreEstimator)
-        if self._uses_action_values():
-            self.replay_buffer = self.replay_buffer or Replay(self.observation_space, self.action_space, self.max_replay_bytes)
-            critic = partial(ActionValueCritic, policy=self.policy, replay=self.replay_buffer)
-            estimator = partial(PathwiseEstimator)
-        self._keep_parts(
-            CubicParts,
-            critic=critic,
-            estimator=estimator,
-            norm=partial(NORMS[self.norm]),
-            smoothing=partial(Smoothing),
-            rule=partial(self._RULE),
-            averaging=partial(Averaging),
-        )
+    def _follow_parts(self) -> None:
+        if type(self._parts.norm) is not NORMS[self.norm]:
+            self._parts.norm = NORMS[self.norm]()
+        replay, spaces = self.replay_buffer, (uncompiled(self.policy).observation_space, self.action_space)
+        if not self._parts.critic.KEEPS_REPLAY:
+            if replay is not None:
+                raise ValueError(
+                    'This model\'s critic keeps no replay. Set replay_buffer to None, or use critic="action_value".'
+                )
+        elif replay is None:
+            self.replay_buffer = Replay(*spaces, self.max_replay_bytes)
+        elif not isinstance(replay, Replay) or not replay.holds(*spaces):
+            raise ValueError(
+                f"This model cannot use that {type(replay).__name__} as its replay_buffer. It takes another CRPN's, of the "
+                "same spaces. Set replay_buffer to None, and pass other steps to a new model's replay_buffer.add(...)."
+            )
 
     def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
         """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
+        self._follow_parts()
         if self.replay_buffer is None:
             warnings.warn("Nothing was saved: only the action-value critic keeps a replay.", stacklevel=2)
             return
         with replacing(path, ".pkl") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            save_to_pkl(file, self.replay_buffer.contents())
+            self.replay_buffer.write(file)
 
     def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load what ``save_replay_buffer`` saved. SB3's ``truncate_last_traj`` has no effect: each rollout is closed."""
+        self._follow_parts()
         if self.replay_buffer is None:
-            raise ValueError("This model has the value critic, which keeps no replay. It resumes without one.")
-        contents = load_from_pkl(path)
-        if not (isinstance(contents, dict) and contents.keys() == set(Rows._fields)):
-            raise ValueError(f"{path} was not written by this package's save_replay_buffer, and its layout is another.")
-        self.replay_buffer.replace(contents)
+            warnings.warn("The replay was not loaded: only the action-value critic keeps one.", stacklevel=2)
+            return
+        file = open_path(path, "r", suffix="pkl")
+        with nullcontext() if file is path else file:
+            self.replay_buffer.read(file, path)
 
-    def _acting(self) -> Callable[[], AbstractContextManager[None]]:
-        return self._parts.averaging.acting(self.policy, self._settings())
+    def _playing_weights(self) -> Weights:
+        if not self._parts.averaging.has_lead(self._settings()):
+            return dict
+        policy = uncompiled(self.policy)
+        actor = self._actor if self._actor and self._actor.describes(policy) else Actor.at(policy, self._last_obs)
+        return partial(self._parts.averaging.latest_weights, actor)
 
     def _check_actor(self, actor: Actor, sample: Batch) -> None:
+        if self.solver == "dense":
+            check_dense_size(sum(actor.sizes))
         if self.hessian is not None:
             check_second_derivatives(actor, sample)
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         parts = self._parts
-        departure = parts.averaging.go_ahead(actor, rollout.steps, now)
+        average = parts.averaging.move_to_latest(actor, rollout.steps, now)
         move = Move(actor, rollout.steps, now)
-        now = parts.smoothing.thrifty(now)
-        signal = parts.critic.assess(rollout, actor, now)
-        estimate = parts.estimator.estimate(actor, signal, rollout, now)
+        now = parts.smoothing.skipping_hessian(now)
+        signal = parts.critic.assess(rollout, self.replay_buffer, actor, now)
+        estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, now)
         coordinates = parts.norm.coordinates(actor, estimate, now)
         model, trust = parts.smoothing.model(estimate, coordinates, now)
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
-        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, now if trust else replace(now, hessian=None))
+        now = now if trust else replace(now, hessian=None)
+        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, now)
         kl = move.take(proposal.step, proposal.kl, bounds.limit)
-        if departure:
-            kl = parts.averaging.fall_back(actor, departure, bounds.limit)
+        if average:
+            kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),
             approx_kl=kl,
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
+            noise_cost=estimate.noise_cost,
             critic=signal.fit,
             solve=SolveStatistics.of(proposal, bounds, trust),
             stationary=proposal.stationary,

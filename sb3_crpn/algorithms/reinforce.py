@@ -1,6 +1,7 @@
 """The paper's first-order baseline."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import torch as th
@@ -9,8 +10,8 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.statistics import Statistics, noise_share
-from sb3_crpn.estimators.score import ScoreEstimator
-from sb3_crpn.parts import Settings
+from sb3_crpn.estimators import score
+from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
@@ -55,6 +56,8 @@ class REINFORCE(PolicyGradient):
         ent_coef: float | Schedule = 0.0,
         normalize_observations: bool = True,
         scale_actions: bool = True,
+        noise: float | Schedule | Literal["auto"] = "auto",
+        memory: bool | Sequence[float] = False,
         use_sde: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -81,6 +84,8 @@ class REINFORCE(PolicyGradient):
             ent_coef=ent_coef,
             normalize_observations=normalize_observations,
             scale_actions=scale_actions,
+            noise=noise,
+            memory=memory,
             use_sde=use_sde,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
@@ -92,14 +97,13 @@ class REINFORCE(PolicyGradient):
             unknown=unknown,
         )
 
-    def _setup_settings(self) -> None:
-        self.gamma = GAMMA if self.gamma == "auto" else self.gamma
-        super()._setup_settings()
+    def _resolve_recipe(self) -> Recipe:
+        return Recipe("monte_carlo", dict(gamma=GAMMA))
 
     def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
         move = Move(actor, rollout.steps, now)
-        signal = self._parts.critic.assess(rollout, actor, now)
-        estimate = ScoreEstimator().estimate(actor, signal, rollout, now)
+        signal = self._parts.critic.assess(rollout, None, actor, now)
+        estimate = score.estimate(actor, signal, rollout, now)
         step = -now.learning_rate * estimate.gradient
         if (kl := move.meter.after(step)) == math.inf:
             raise NumericalError("the step would make the policy non-finite")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_crpn.policies.memory import DECAYS
 from sb3_crpn.solvers import get_solver
 from sb3_crpn.steps.norms import NORMS
 
@@ -84,6 +85,17 @@ def _no_sde(name: str, value: Any) -> bool:
     return False
 
 
+def _memory(name: str, value: Any) -> list[float] | bool:
+    """False, or the decays."""
+    if isinstance(value, str) or not np.iterable(value):
+        try:
+            return list(DECAYS) if _one_of(True, False, None)(name, value) else False
+        except ValueError:
+            raise ValueError(f"{name} must be True, False or a sequence of decays such as {DECAYS}, not {value!r}") from None
+    return [DECAY(f"each decay of {name}", decay) for decay in value] or False
+
+
+DECAY = Number("a number from 0 to under 1", lambda x: 0 <= x < 1)
 POSITIVE = Number("a positive number", lambda x: x > 0)
 COUNT = Number("a whole number of at least 1", lambda x: x >= 1, whole=True)
 FRACTION = Number("a number from 0 to 1", lambda x: 0 <= x <= 1)
@@ -92,6 +104,7 @@ SCHEDULES = {
     "learning_rate": replace(POSITIVE, schedule=True),
     "alpha": replace(POSITIVE, schedule=True),
     "target_kl": replace(POSITIVE, optional=True, auto=True, schedule=True),
+    "noise": replace(POSITIVE, auto=True, schedule=True),
     "ent_coef": Number("a number of at least 0", lambda x: x >= 0, schedule=True),
     **dict.fromkeys(["n_steps", "n_episodes", "n_hessian_episodes"], replace(COUNT, optional=True, schedule=True)),
 }
@@ -109,12 +122,13 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "adaptive_kl": _one_of(True, False, "auto"),
     "critic": _one_of("auto", "value", "action_value"),
     "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1, auto=True),
-    **dict.fromkeys(["momentum", "averaging"], Number("a number from 0 to under 1", lambda x: 0 <= x < 1, auto=True)),
+    **dict.fromkeys(["momentum", "averaging"], replace(DECAY, auto=True)),
     "normalize_advantage": _one_of(True, False, "episode", None),
     "hessian": _one_of("causal", "paper", None),
     "norm": _one_of(*NORMS),
     "solver": _solver,
     "use_sde": _no_sde,
+    "memory": _memory,
 }
 PEER_ARGUMENTS = {
     **dict.fromkeys(["clip_range", "max_grad_norm", "line_search_max_iter", "line_search_shrinking_factor"], "target_kl"),
@@ -122,6 +136,15 @@ PEER_ARGUMENTS = {
     **dict.fromkeys(["cg_max_steps", "cg_damping"], "solver"),
     "n_epochs": "n_critic_updates",
     "sub_sampling_factor": "n_hessian_episodes",
+    **dict.fromkeys(
+        ["buffer_size", "optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs"], "max_replay_bytes"
+    ),
+    "gradient_steps": "n_critic_updates",
+    "train_freq": "n_steps",
+    "learning_starts": "target_kl",
+    **dict.fromkeys(["tau", "target_update_interval", "policy_delay"], "averaging"),
+    **dict.fromkeys(["action_noise", "target_entropy"], "noise"),
+    **dict.fromkeys(["exploration_fraction", "exploration_initial_eps", "exploration_final_eps"], "ent_coef"),
 }
 
 
@@ -148,7 +171,7 @@ def check_names(owner: str, names: Iterable[str], valid: list[str]) -> None:
             continue
         if name in PEER_ARGUMENTS:
             nearest = f" The nearest setting here is {PEER_ARGUMENTS[name]!r}." * (PEER_ARGUMENTS[name] in valid)
-            raise TypeError(f"{owner} has no argument {name!r}, which belongs to PPO or TRPO. Remove it.{nearest}")
+            raise TypeError(f"{owner} has no argument {name!r}, which belongs to PPO, TRPO, SAC or DQN. Remove it.{nearest}")
         matches = difflib.get_close_matches(name.lower(), valid, n=1)
         hint = f"Did you mean {matches[0]!r}?" if matches else f"It takes: {', '.join(sorted(set(valid)))}."
         raise TypeError(f"{owner} has no argument {name!r}. {hint}")

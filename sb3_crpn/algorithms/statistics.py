@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.critics.base import CriticFit
 from sb3_crpn.estimators.base import Estimate
@@ -55,6 +56,7 @@ class Statistics:
     gradient_noise_share: float | None = None
     clipped_action_share: float | None = None
     std: float | None = None
+    noise_cost: float | None = None
     update_skipped: int = 0
     critic: CriticFit | None = None
     solve: SolveStatistics | None = None
@@ -69,9 +71,9 @@ def noise_share(estimate: Estimate, coordinates: Coordinates) -> float | None:
     return min(noise / whole, 1.0) ** 2 if whole else 1.0
 
 
-def clipped_share(steps: Batch, space: spaces.Space) -> float | None:
+def clipped_share(steps: Batch, policy: ActorCriticPolicy) -> float | None:
     """Of the components of Box actions, those that lay outside the bounds."""
-    if not isinstance(space, spaces.Box):
+    if not isinstance(space := policy.action_space, spaces.Box) or policy.squash_output:
         return None
     actions = steps.actions.cpu().numpy()
     return float(np.mean((actions < space.low.ravel()) | (actions > space.high.ravel())))

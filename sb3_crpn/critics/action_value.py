@@ -2,41 +2,49 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.utils import explained_variance
 
+from sb3_crpn.actions import ACTION_MODELS
+from sb3_crpn.actions.base import ActionModel, LocalModel
 from sb3_crpn.critics.base import CriticFit, Signal
+from sb3_crpn.critics.examples import MAX_NUMBERS, Examples, ReplaySampler
+from sb3_crpn.critics.outliers import RewardCeiling
 from sb3_crpn.critics.q_network import QNetwork
-from sb3_crpn.critics.replay import CUT_OFF, STEP, TERMINAL, Replay, Rows
+from sb3_crpn.critics.replay import Replay, Rows
+from sb3_crpn.critics.returns import CUT_OFF
 from sb3_crpn.critics.soap import Soap
-from sb3_crpn.critics.value import SCALE_RATE, ValueCritic, fit_values, rescale_head
-from sb3_crpn.parts import Settings
-from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.scaling import ActionUnits, is_untrained, rescale
-from sb3_crpn.rollouts.batch import Batch, chunk_size, map_obs, to_tensor
-from sb3_crpn.rollouts.rollout import Rollout
+from sb3_crpn.critics.value_network import SCALE_RATE, fit_values, generalized_advantages, rescale_head
+from sb3_crpn.parts import Part, Recipe, Settings
+from sb3_crpn.policies.actor import Actor, portable_kernels
+from sb3_crpn.policies.distributions import has_custom_distribution
+from sb3_crpn.policies.layers import only_flattens
+from sb3_crpn.policies.scaling import is_untrained, scaling_of
+from sb3_crpn.policies.shapes import has_images
+from sb3_crpn.rollouts.batch import map_obs
+from sb3_crpn.rollouts.rollout import Buffer, Rollout
 from sb3_crpn.solvers.model import NumericalError
 
-LAMBDA = 0.8
-ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
-SEGMENT = 16  # steps that one return may look ahead
+N_CRITIC_UPDATES = 64
+WIDTH = 128  # at that many
+DEPTH = 2
+BATCH_STEPS = 256
+MAX_HOLD = 16
+MAX_FEATURES = 2**16
 ROUND = 8192  # samples between fresh targets
-BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
+PASSES = 1
+H0, HSTEPS = 1000, 200
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
-RECENT_STEPS = 2048
-RECENT_SHARE = 0.25
-N_STATES = 1024
-WARM_UP_STEPS = 8192
-INHERITED_PATIENCE = 8  # times as long, for a policy that has something to lose
-MATURE_STEPS = 2**16  # beyond this a rollout is ever less news, so the critic and the policy move more gently
+WARM_UP_STEPS = 4096
+PRETRAINED_PATIENCE = 8  # times as long, for a policy that has something to lose
+MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
 
@@ -45,183 +53,146 @@ class ActionValues(Signal):
     """
     Its ``steps`` are states, half of them recent, with actions freshly drawn from the policy. Their weights are unused.
 
-    :param values_at: For some of those states, a function from actions in ``units`` to values of order 1
-    :param experience: The steps that the critic has been shown
+    :param local_model: From the policy's distribution at those states
     """
 
-    values_at: Callable[[slice], Callable[[th.Tensor], th.Tensor]]
-    units: ActionUnits
-    experience: int = 0
+    local_model: Callable[[Any], LocalModel]
+
+
+def obstacle(policy: ActorCriticPolicy) -> str | None:
+    """Why this critic cannot serve a policy, if it cannot."""
+    if has_images(policy.observation_space):
+        return "the observations hold images"
+    if (width := get_flattened_obs_dim(policy.observation_space)) > MAX_FEATURES:
+        return f"the observations have {width:,} features, and it takes at most {MAX_FEATURES:,}"
+    hidden = has_custom_distribution(policy) and not Actor.of(policy).shows_distribution
+    if hidden or not any(model.serves(policy) for model in ACTION_MODELS.values()):
+        return "the actions are neither choices nor a bounded Box with SB3's diagonal Gaussian"
+    return None
 
 
 @dataclass
-class ActionValueCritic(ValueCritic):
+class ActionValueCritic(Part):
     """
     Peng's Q(lambda), with one network and no target network. It also teaches the policy's value network what it
     knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
 
-    :param inherited: Whether the policy was trained before this critic was
+    :param pretrained: Whether the policy was trained before this critic was
     :param experience: The steps that it has been shown, whether or not the replay still has them
     """
 
-    inherited: bool = False
+    KEEPS_REPLAY: ClassVar[bool] = True
+
+    actions: ActionModel
+    network: QNetwork
+    optimizer: Soap
+    ceiling: RewardCeiling = field(default_factory=RewardCeiling)
+    pretrained: bool = False
     experience: int = 0
-    network: QNetwork = field(init=False)
-    optimizer: Soap = field(init=False)
-    _: KW_ONLY
-    policy: InitVar[ActorCriticPolicy]
-    replay: InitVar[Replay]
 
-    def __post_init__(self, policy: ActorCriticPolicy, replay: Replay) -> None:
-        self.network = QNetwork(policy.observation_space, policy.action_space).to(policy.device)
-        self.optimizer, self._replay = Soap(self.network), replay
+    @property
+    def kind(self) -> str:
+        own = "" if self.network.extractor is None else ", own extractor"
+        return f"{self.actions.kind} action values, layers {self.network.layers}{own}"
 
-    def assess(self, rollout: Rollout, actor: Actor, now: Settings) -> ActionValues:
-        new = Rows.of(rollout)
-        self.inherited |= not self.network.values.count and not is_untrained(actor.policy, "action_net")
-        self.ceiling = self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
-        self._replay.extend(new)
-        self.experience += len(rollout.rewards)
-        for key, standardizer in self.network.observations.by_key().items():
-            standardizer.observe(th.as_tensor(new.obs if key is None else new.obs[key]))
-            standardizer.move(standardizer.units(), share=1.0)
+    @staticmethod
+    def recipe(policy: ActorCriticPolicy, given: dict[str, Any]) -> Recipe:
+        """More work for each step goes in equal parts to more samples, a wider network and more frequent updates."""
+        name, model = next((name, model) for name, model in ACTION_MODELS.items() if model.serves(policy))
+        growth = 1.0 if given["n_critic_updates"] == "auto" else max(given["n_critic_updates"] / N_CRITIC_UPDATES, 1.0) ** 0.5
+        growth = min(growth, 4.0)
+        net_arch = given["policy_kwargs"].get("net_arch")
+        layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
+        defaults = dict(critic="action_value", gamma=0.995, gae_lambda=0.8, normalize_advantage=True, adaptive_kl=False)
+        return replace(
+            model.RECIPE,
+            defaults=defaults | dict(momentum=0.0, n_critic_updates=N_CRITIC_UPDATES, batch_size=256, **model.RECIPE.defaults),
+            batch_steps=32 * round(BATCH_STEPS / growth / 32),
+            min_steps=8,
+            max_hold=MAX_HOLD,
+            action_model=name,
+            critic_layers=list(map(int, layers or [32 * round(WIDTH * growth / 32)] * DEPTH)),
+            critic_extractor=not only_flattens(policy.pi_features_extractor),
+        )
 
-        sampler = _Sampler(self._replay, self.network, actor, rollout, now)
+    @classmethod
+    def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
+        actions = ACTION_MODELS[str(recipe.action_model)].build(policy)
+        extractor = policy.make_features_extractor() if recipe.critic_extractor else None
+        network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions.n_inputs, actions.n_outputs)
+        return cls(actions, network.to(policy.device), Soap(network, one_hot=[network.first] * network.looks_up))
+
+    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
+        return generalized_advantages(buffer, policy, self.ceiling, now)
+
+    def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> ActionValues:
+        assert replay is not None
+        self._take_in(rollout, replay, actor.policy, now)
+        now = replace(now, gamma=min(now.gamma, 1 - 1 / (H0 + self.experience / HSTEPS)))
+        sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
-        n_rounds = math.ceil(n_samples / max(ROUND, now.batch_size))
-        size = self._replay.size()
-        rate = now.learning_rate * min(MATURE_STEPS / size, 1.0) ** 0.5
-        rates = np.linspace(rate, FINAL_RATE * rate, n_rounds + 1)
-        for first, last in pairwise(rates):
-            inputs, targets = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
-            loss = self._fit(inputs, targets, now, first, last)
+        per_round = min(ROUND, MAX_NUMBERS // sampler.width)
+        n_rounds = math.ceil(n_samples / max(per_round, now.batch_size))
+        rate = now.learning_rate * min(MATURE_STEPS / self.experience, 1.0) ** 0.5
+        with portable_kernels(self.network):
+            for first, last in pairwise(np.linspace(rate, FINAL_RATE * rate, n_rounds + 1).tolist()):
+                examples = sampler.examples(max(n_samples // n_rounds // PASSES, now.batch_size), self.ceiling.limit)
+                loss = self._fit(examples, now, first, last)
 
-        steps, features = sampler.states()
-        with th.no_grad():
-            values = sampler.values(features, steps.actions).cpu().numpy() / rollout.originals.reward_unit
-        fit_values(actor, steps, values, now.learning_rate, epochs=1, size=len(steps) // 4)
+        steps, outputs, values = sampler.states()
+        fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
             fit=CriticFit(rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
-            readiness=self._readiness(),
-            values_at=lambda part: self.network.at(features[part]) if self.network.values.std > 0 else _flat,
-            units=sampler.units,
-            experience=self.experience,
+            kl_share=self._kl_share(replay),
+            local_model=lambda distribution: self.actions.local_model(outputs, distribution, self.experience, now),
         )
 
-    def _readiness(self) -> float:
-        size, patience = self._replay.size(), INHERITED_PATIENCE if self.inherited else 1
-        filled = max(size / min(patience * WARM_UP_STEPS, self._replay.capacity), 0.1 / patience)
-        return min(filled**2, 1.0, 2 * MATURE_STEPS / size)
+    def _take_in(self, rollout: Rollout, replay: Replay, policy: ActorCriticPolicy, now: Settings) -> None:
+        new, network = Rows.of(rollout), self.network
+        replay.extend(new)
+        self.actions.follow(policy)
+        self.pretrained |= not self.experience and not is_untrained(policy, "action_net")
+        self.experience += len(rollout.rewards)
+        earlier, self.ceiling = self.ceiling, self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
+        if self.ceiling.has_fallen_from(earlier):
+            network.values.forget()
+        if now.normalize_observations and not rollout.originals.restores_observations:
+            network.observations.take_statistics(scaling_of(policy).observations)
+        elif now.normalize_observations or network.extractor is None:
+            network.observations.observe(new.obs, keep_whole=network.extractor is not None)
+        for standardizer in network.observations.by_key().values():
+            standardizer.move(standardizer.units(), share=1.0)
 
-    def _fit(self, inputs: th.Tensor, targets: th.Tensor, now: Settings, first_rate: float, last_rate: float) -> float:
-        """One pass. Gives the mean squared error, in standardized units."""
+    def _kl_share(self, replay: Replay) -> float:
+        patience = PRETRAINED_PATIENCE if self.pretrained else 1
+        filled = max(replay.size() / min(patience * WARM_UP_STEPS, replay.capacity), 0.1 / patience)
+        return min(filled**2, 1.0, max(2 * MATURE_STEPS / self.experience, 0.5))
+
+    def _fit(self, examples: Examples, now: Settings, first_rate: float, last_rate: float) -> float:
+        """One pass, on the squared error, whose minimum is the mean. Gives that error, in standardized units."""
         network, moments = self.network, self.network.values
         if moments.count and moments.std > 0:
-            rescale_head(network.head, moments, targets)
+            rescale_head(network.head, moments, examples.targets[examples.usable, 0])
         else:
-            moments.update(targets, SCALE_RATE)
+            moments.update(examples.targets[examples.usable, 0], SCALE_RATE)
         if moments.std == 0:
             return 0.0
-        targets, errors = (targets - moments.mean) / moments.std, []
-        order = th.as_tensor(now.rng.permutation(len(targets)), device=targets.device)
+        targets, errors = (examples.targets - moments.mean) / moments.std, []
+        order = th.as_tensor(
+            np.concatenate([now.rng.permutation(examples.usable) for _ in range(PASSES)]), device=targets.device
+        )
         batches = order.tensor_split(max(round(len(order) / now.batch_size), 1))
-        for index, rate in zip(
-            batches, np.linspace(first_rate, last_rate, len(batches), endpoint=False).tolist(), strict=True
-        ):
-            values = network(inputs.index_select(0, index))
-            errors.append(values.detach() - targets[index])
-            slopes = errors[-1].clamp(-1, 1) / len(index)  # Huber's loss
-            self.optimizer.step(th.autograd.grad(values, self.optimizer.parameters, slopes), rate)
-        if not math.isfinite(loss := float(th.cat(errors).square().mean())):
+        rates = np.linspace(first_rate, last_rate, len(batches), endpoint=False).tolist()
+        for index, rate in zip(batches, rates, strict=True):
+            obs, ages, encoded, actions, wanted = (
+                map_obs(lambda x, index=index: x.index_select(0, index), each) for each in (*examples[:4], targets)
+            )
+            found = self.actions.predictions(network(obs, ages, encoded), actions)
+            errors.append(found.detach() - wanted[:, : found.shape[1]])
+            parameters, slopes = self.optimizer.parameters, errors[-1] / len(index)
+            self.optimizer.step(th.autograd.grad(found, parameters, slopes, allow_unused=True, materialize_grads=True), rate)
+        if not math.isfinite(loss := float(th.cat(errors)[:, 0].square().mean())):
             raise NumericalError("the critic's loss is not finite")
         return loss
-
-
-def _flat(actions: th.Tensor) -> th.Tensor:
-    return 0 * actions.square().sum(1)
-
-
-class _Revisit(NamedTuple):
-    """Past steps as the policy and the critic see them now. ``distances`` is how unlike the policy's the taken actions are."""
-
-    obs: PyTorchObs
-    features: th.Tensor
-    taken: th.Tensor
-    drawn: th.Tensor
-    distances: th.Tensor
-
-
-class _Sampler:
-    """Draws from the replay for one update, and asks the policy what it would do there now."""
-
-    def __init__(self, replay: Replay, network: QNetwork, actor: Actor, rollout: Rollout, now: Settings):
-        assert isinstance(actor.policy.action_space, spaces.Box)
-        self.replay, self.network, self.actor, self.now = replay, network, actor, now
-        self.units, self.as_seen = ActionUnits.of(actor.policy), rollout.originals.as_seen
-        self.recent = max(RECENT_STEPS, len(rollout.rewards))
-        self.block = min(BLOCK, chunk_size(rollout.steps.obs))
-
-    def _tensor(self, arrays: PyTorchObs | np.ndarray) -> th.Tensor:
-        return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
-
-    def _ages(self, count: int, recent_share: float) -> np.ndarray:
-        rng, size = self.now.rng, self.replay.size()
-        return rng.integers(np.where(rng.random(count) < recent_share, min(self.recent, size), size))
-
-    @th.no_grad()
-    def _revisit(self, rows: Rows) -> _Revisit:
-        obs, taken = self._tensor(self.as_seen(rows.obs)), self._tensor(rows.actions)
-        normal, taken = self.actor.distribution(obs, taken), self.units.clipped(taken)
-        noise = self._tensor(self.now.rng.standard_normal(rows.actions.shape, np.float32))
-        distances = ((taken - self.units.clipped(normal.loc)) * self.units.radius / normal.scale).square().mean(1)
-        return _Revisit(
-            obs, self.network.features(self._tensor(rows.obs)), taken, normal.loc + normal.scale * noise, distances
-        )
-
-    def values(self, features: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        """In the rewards' units. A network that is not yet trained counts as zero."""
-        moments = self.network.values
-        return rescale(moments.mean, moments.std, self.network.at(features)(self.units.clipped(actions))) * (moments.count > 0)
-
-    def states(self) -> tuple[Batch, th.Tensor]:
-        seen = self._revisit(self.replay.at(self._ages(N_STATES, recent_share=0.5)))
-        return Batch(seen.obs, seen.drawn, np.ones(N_STATES, dtype=bool), np.zeros(N_STATES)), seen.features
-
-    @th.no_grad()
-    def examples(self, count: int, ceiling: float) -> tuple[th.Tensor, th.Tensor]:
-        """About ``count`` of the network's inputs, from segments of episodes, and their returns."""
-        ages = self._ages(math.ceil(count / SEGMENT), RECENT_SHARE)[:, None] + np.arange(SEGMENT - 1, -2, -1)
-        n_features, weight = self.network.n_features, self.network.first.weight
-        inputs = weight.new_empty(len(ages), SEGMENT, weight.shape[1])
-        values, distances, rewards, kinds = np.empty((4, *ages.shape))
-        step = max(self.block // SEGMENT, 1)
-        for part in (slice(start, start + step) for start in range(0, len(ages), step)):
-            rows, shape = self.replay.at(ages[part].ravel()), ages[part].shape
-            seen = self._revisit(rows)
-            inputs[part, :, :n_features] = seen.features.view(*shape, -1)[:, :-1]
-            inputs[part, :, n_features + 1 :] = seen.taken.view(*shape, -1)[:, :-1]
-            values[part] = self.values(seen.features, seen.drawn).view(shape).cpu().numpy()
-            distances[part] = seen.distances.view(shape).cpu().numpy()
-            rewards[part], kinds[part] = rows.rewards.reshape(shape), rows.kinds.reshape(shape)
-        inputs[:, :, n_features] = self._tensor(ages[:, :-1] % self.replay.size() / self.replay.size())
-        # Long traces hold the values to an older policy's. Where episodes can fail, that is what keeps one critic sober.
-        traces = LAMBDA * ON_POLICY / np.maximum(distances * (TERMINAL not in kinds), ON_POLICY)
-        returns = lambda_returns(rewards.clip(-ceiling, ceiling), values, kinds, self.now.gamma, traces)
-        # A row with no action of its own gives way to the one before it, or after it
-        rows_at, columns = (kinds[:, :-1] == CUT_OFF).nonzero()
-        neighbours = np.where(columns > 0, columns - 1, 1)
-        inputs[rows_at, columns], returns[rows_at, columns] = inputs[rows_at, neighbours], returns[rows_at, neighbours]
-        return inputs.flatten(0, 1), self._tensor(returns.ravel())
-
-
-def lambda_returns(rewards: np.ndarray, values: np.ndarray, kinds: np.ndarray, gamma: float, traces: np.ndarray) -> np.ndarray:
-    """``G_t = r_t + gamma (V_t+1 + trace_t+1 (G_t+1 - V_t+1))`` along the second axis, for all but its last place."""
-    returns = values.copy()
-    for t in reversed(range(rewards.shape[1] - 1)):
-        following = values[:, t + 1] + traces[:, t + 1] * (returns[:, t + 1] - values[:, t + 1])
-        returns[:, t] = np.select(
-            [kinds[:, t] == STEP, kinds[:, t] == TERMINAL], [rewards[:, t] + gamma * following, rewards[:, t]], values[:, t]
-        )
-    return returns[:, :-1]

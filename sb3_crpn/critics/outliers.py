@@ -1,33 +1,53 @@
-"""Keeping one wild reward from setting a critic's scale."""
+"""Telling a glitch in the rewards from a rare prize or loss: the real ones recur."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from sb3_crpn.parts import Part
 
-HEADROOM = 100.0
+SIGHTINGS = 8  # a size that this many rewards have reached is the task's own, for good
+WILD = 100.0  # times that size
+DOUBTED = 10.0  # what a wild reward counts for while it is not believed, so that it still stands out
+PATIENCE = 4.0  # mean gaps between wild rewards without another, and they are doubted again
+MIN_PATIENCE = 8192  # steps
 
 
 @dataclass
 class RewardCeiling(Part):
     """
-    A reward counts for at most a hundred times the largest size that has been confirmed, by two rollouts or by more
-    than a hundredth of one. So a rare prize stands out the first time and counts in full the second, and a glitch never does.
+    Rewards count in full, unless they are wild. Then the first is believed up to a thousand times the confirmed size,
+    and each further one allows ten times more. The replay keeps the true rewards, so belief also reaches back.
+
+    :param sizes: Of the largest rewards so far, ascending
+    :param times: How many ``steps`` had been seen with each
     """
 
-    largest: float = 0.0
-    confirmed: float = 0.0
+    KIND = "ceiling"
+
+    sizes: list[float] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+    steps: int = 0
 
     @property
     def limit(self) -> float:
-        return HEADROOM * self.confirmed or math.inf
+        confirmed = self.sizes[0] if self.sizes else math.inf
+        if not (wild := [time for size, time in zip(self.sizes, self.times, strict=True) if size > WILD * confirmed]):
+            return math.inf
+        lapsed = self.steps - max(wild) > max(PATIENCE * max(wild) / len(wild), MIN_PATIENCE)
+        believable = WILD * confirmed * (1 if lapsed else 10 ** len(wild))
+        return max(DOUBTED * confirmed, *(size for size in self.sizes if size <= believable))
 
     def after(self, rewards: np.ndarray) -> "RewardCeiling":
-        sizes = np.sort(np.abs(rewards), axis=None)
-        largest, usual = float(sizes[-1]), float(sizes[max(len(sizes) - 1 - math.ceil(len(sizes) / 100), 0)])
-        return RewardCeiling(max(largest, self.largest), max(self.confirmed, usual, min(largest, self.largest)))
+        steps, largest = self.steps + len(rewards), np.sort(np.abs(rewards))[-SIGHTINGS:].tolist()
+        kept = sorted([*zip(self.sizes, self.times, strict=True), *((size, steps) for size in largest if size)])[-SIGHTINGS:]
+        return RewardCeiling([size for size, _ in kept], [time for _, time in kept], steps)
+
+    def has_fallen_from(self, earlier: "RewardCeiling") -> bool:
+        """Whether rewards that a critic has learned from are now doubted, and so large that they have set its scale."""
+        return bool(earlier.sizes) and min(earlier.limit, earlier.sizes[-1]) > WILD / DOUBTED * self.limit
 
     def clip(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards.astype(float).clip(-self.limit, self.limit)
+        limit = self.limit
+        return rewards.astype(float).clip(-limit, limit)

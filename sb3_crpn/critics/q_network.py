@@ -1,49 +1,77 @@
 """The network of the action-value critic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_action_dim, get_flattened_obs_dim, preprocess_obs
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 from sb3_crpn.policies.moments import Moments, Standardizers
-from sb3_crpn.rollouts.batch import leaves
-
-WIDTH = 128
-DEPTH = 2
+from sb3_crpn.policies.shapes import flattened
 
 
 class QNetwork(nn.Module):
     """
-    ``Q(s, a)``, smooth in the action, since its second derivative there is the Hessian. Its inputs are a state's
-    features, the age of the step, and the action in units of order 1. Its output is in the units of ``values``.
+    Smooth in the action, since its second derivative there is the Hessian. The first layer's inputs are a state's
+    features, the age of the step, and the action as its action model encodes it. Outputs are in the units of ``values``.
+
+    :param extractor: The user's, or None to read observations flat
     """
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space):
+    def __init__(
+        self,
+        space: spaces.Space,
+        extractor: BaseFeaturesExtractor | None,
+        layers: Sequence[int],
+        n_actions: int,
+        n_outputs: int,
+    ):
         super().__init__()
-        self.observation_space = observation_space
-        self.observations, self.values = Standardizers(observation_space), Moments(())
-        self.n_features, n_actions = get_flattened_obs_dim(observation_space), get_action_dim(action_space)
-        self.first = nn.Linear(self.n_features + 1 + n_actions, WIDTH)
-        rest = [layer for _ in range(DEPTH - 1) for layer in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.SiLU())]
-        self.body = nn.Sequential(nn.LayerNorm(WIDTH), nn.SiLU(), *rest)
-        self.head = nn.Linear(WIDTH, 1)
+        self.space, self.extractor, self.layers = space, extractor, list(layers)
+        self.observations, self.values = Standardizers(space), Moments(())
+        self.n_features = get_flattened_obs_dim(space) if extractor is None else extractor.features_dim
+        #: A product with a one-hot row only picks one column
+        self.looks_up = extractor is None and isinstance(space, spaces.Discrete)
+        self.first = nn.Linear(self.n_features + 1 + n_actions, layers[0])
+        rest = [each for sizes in pairwise(layers) for each in (nn.Linear(*sizes), nn.LayerNorm(sizes[1]), nn.SiLU())]
+        self.body = nn.Sequential(nn.LayerNorm(layers[0]), nn.SiLU(), *rest)
+        self.head = nn.Linear(layers[-1], n_outputs)
         with th.no_grad():
             # Or a few actions would be lost among many features
-            self.first.weight[:, -n_actions:] *= min(max((self.n_features / n_actions) ** 0.5, 2.0), 5.0)
+            self.action_weights().mul_(min(max((self.n_features / max(n_actions, 1)) ** 0.5, 2.0), 5.0))
             self.head.weight *= 0.1
+        self.eval()  # as the policy is
 
-    def features(self, obs: PyTorchObs) -> th.Tensor:
-        parts = leaves(self.observations(preprocess_obs(obs, self.observation_space)))
-        return th.cat([part.flatten(1) for part in parts], dim=1) if len(parts) > 1 else parts[0].flatten(1)
+    def action_weights(self) -> th.Tensor:
+        return self.first.weight[:, self.n_features + 1 :]
 
-    def forward(self, inputs: th.Tensor) -> th.Tensor:
-        return self.head(self.body(self.first(inputs)))[:, 0]
+    def prepare(self, obs: Any) -> PyTorchObs:
+        """The part of the work on observations that has no weights, and so is done once for a round of minibatches."""
+        if self.extractor is not None:
+            return self.observations(preprocess_obs(obs, self.space))
+        return obs.long().flatten() if self.looks_up else flattened(self.space, self.observations(obs), th)
 
-    def at(self, features: th.Tensor) -> Callable[[th.Tensor], th.Tensor]:
-        """Today's values at some states, as a function of the actions alone."""
-        weight = self.first.weight.detach()
-        of_states = th.addmm(self.first.bias.detach(), features, weight[:, : self.n_features].T)
-        return lambda actions: self.head(self.body(th.addmm(of_states, actions, weight[:, self.n_features + 1 :].T)))[:, 0]
+    def _of_states(self, prepared: Any) -> th.Tensor:
+        weight = self.first.weight[:, : self.n_features]
+        if self.looks_up:
+            return weight.index_select(1, prepared).T + self.first.bias
+        return nn.functional.linear(prepared if self.extractor is None else self.extractor(prepared), weight, self.first.bias)
+
+    def forward(self, prepared: Any, ages: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        if self.looks_up:
+            hidden = self._of_states(prepared) + th.cat([ages, actions], 1) @ self.first.weight[:, self.n_features :].T
+        else:
+            hidden = self.first(th.cat([prepared if self.extractor is None else self.extractor(prepared), ages, actions], 1))
+        return self.head(self.body(hidden))
+
+    def at(self, prepared: PyTorchObs) -> Callable[[th.Tensor], th.Tensor]:
+        """Today's outputs, those of age zero, at some states, as a function of the encoded actions alone."""
+        with th.no_grad():
+            of_states = self._of_states(prepared)
+        weight = self.action_weights().detach()
+        return lambda actions: self.head(self.body(th.addmm(of_states, actions, weight.T)))

@@ -1,5 +1,6 @@
 """The action-value critic's optimizer."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch as th
@@ -12,64 +13,92 @@ FACTOR_EVERY = 8  # steps
 BASIS_EVERY = 128
 MAX_FACTOR_SIZE = 512  # a wider side is not rotated
 
+#: A matrix's left and right one, or None for a side that is not rotated
+Sides = list[th.Tensor | None]
+
 
 class Soap:
     """
-    Adam, with each weight matrix's gradient in the eigenbases of its two Gram matrices (Vyas et al., 2024). The critic
+    Adam, with each linear layer's gradient in the eigenbases of its two Gram matrices (Vyas et al., 2024). The critic
     gets few steps for each sample, and inputs as alike as a robot's sensors make plain Adam's steps slow.
+
+    :param one_hot: Layers whose inputs are uncorrelated already
     """
 
-    def __init__(self, network: nn.Module):
-        self._matrices = [parameter for parameter in network.parameters() if parameter.ndim == 2 and len(parameter) > 1]
-        self._others = [parameter for parameter in network.parameters() if parameter not in set(self._matrices)]
-        self._updates = [th.zeros_like(matrix) for matrix in self._matrices]  # what Adam moves in each matrix's stead
-        self._adam = th.optim.Adam([*self._updates, *self._others], betas=BETAS, eps=1e-12, fused=True)
-        self.parameters = [*self._matrices, *self._others]
-        sides = [[size for size in matrix.shape if size <= MAX_FACTOR_SIZE] for matrix in self._matrices]
-        self._bases = [[th.eye(size).to(self.parameters[0]) for size in sizes] for sizes in sides]
-        self._factors = [[th.zeros_like(basis) for basis in bases] for bases in self._bases]
+    def __init__(self, network: nn.Module, one_hot: Collection[nn.Module] = ()):
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        layers = {each.weight: each for each in network.modules() if isinstance(each, nn.Linear) and each.out_features > 1}
+        sizes = [parameter.numel() for parameter in self.parameters]
+        # One vector for all parameters, since a call costs more than its arithmetic. It holds the gradient, then the update.
+        self._work, self._first_moments, self._second_moments = (self.parameters[0].new_zeros(sum(sizes)) for _ in range(3))
+        self._pieces = [piece.view_as(each) for piece, each in zip(self._work.split(sizes), self.parameters, strict=True)]
+        self._matrices = [index for index, parameter in enumerate(self.parameters) if parameter in layers]
+        self._others = [index for index, parameter in enumerate(self.parameters) if parameter not in layers]
+        self._bases: list[Sides] = []
+        for matrix in map(self.parameters.__getitem__, self._matrices):
+            left, right = (th.eye(size).to(matrix) if size <= MAX_FACTOR_SIZE else None for size in matrix.shape)
+            self._bases.append([left, None if layers[matrix] in one_hot else right])
+        self._factors: list[Sides] = [[None if each is None else 0 * each for each in bases] for bases in self._bases]
         self._count = 0
 
     @th.no_grad()
-    def step(self, gradients: tuple[th.Tensor, ...], rate: float) -> None:
+    def step(self, gradients: Sequence[th.Tensor], rate: float) -> None:
         self._count += 1
-        young = self._count <= BASIS_EVERY
-        for update, gradient, factors, bases in zip(self._updates, gradients, self._factors, self._bases, strict=False):
+        young, pieces = self._count <= BASIS_EVERY, self._pieces
+        for index, factors, bases in zip(self._matrices, self._factors, self._bases, strict=True):
+            gradient = gradients[index]
             if young or self._count % FACTOR_EVERY == 0:
-                for factor, side in zip(factors, (gradient, gradient.T), strict=False):
-                    factor.addmm_(side, side.T, beta=FACTOR_DECAY)
+                for factor, side in zip(factors, (gradient, gradient.T), strict=True):
+                    if factor is not None:
+                        factor.addmm_(side, side.T, beta=FACTOR_DECAY)
             if self._count % (BASIS_EVERY // 8 if young else BASIS_EVERY) == 0:
-                self._change_bases(self._adam.state[update], factors, bases)
-            update.grad = _product(gradient, bases[0].T, *bases[1:])
-            update.zero_()
-        for parameter, gradient in zip(self._others, gradients[len(self._matrices) :], strict=True):
-            parameter.grad = gradient.contiguous()
-        self._adam.param_groups[0]["lr"] = rate
-        self._adam.step()
-        for matrix, update, (left, *right) in zip(self._matrices, self._updates, self._bases, strict=True):
-            matrix.addmm_(left, update @ right[0].T if right else update, beta=1 - rate * WEIGHT_DECAY)
+                self._change_bases(index, factors, bases)
+            pieces[index].copy_(_rotated(gradient, *bases))
+        for index in self._others:
+            pieces[index].copy_(gradients[index])
 
-    @staticmethod
-    def _change_bases(moments: dict[str, th.Tensor], factors: list[th.Tensor], bases: list[th.Tensor]) -> None:
-        # Constant inputs give exactly zero rows, on which LAPACK's float32 iteration can fail
-        scaled = [factor / (factor.diagonal().mean() + 1e-30) + 1e-6 * th.eye(len(factor)).to(factor) for factor in factors]
-        fresh = [th.linalg.eigh(factor.cpu())[1].to(factor).contiguous() for factor in scaled]
-        left, *right = (old.T @ new for old, new in zip(bases, fresh, strict=True))
-        moments["exp_avg"] = _product(moments["exp_avg"], left.T, *right)
-        moments["exp_avg_sq"] = _product(moments["exp_avg_sq"], left.T.square(), *map(th.square, right))
+        self._first_moments.lerp_(self._work, 1 - BETAS[0])
+        self._second_moments.lerp_(self._work.square_(), 1 - BETAS[1])
+        th.div(self._first_moments, th.sqrt(self._second_moments, out=self._work).add_(1e-12), out=self._work)
+        size = -rate * (1 - BETAS[1] ** self._count) ** 0.5 / (1 - BETAS[0] ** self._count)
+
+        for index, bases in zip(self._matrices, self._bases, strict=True):
+            update = _rotated(pieces[index], *(None if basis is None else basis.T for basis in bases))
+            self.parameters[index].mul_(1 - rate * WEIGHT_DECAY).add_(update, alpha=size)
+        for index in self._others:
+            self.parameters[index].add_(pieces[index], alpha=size)
+
+    def _change_bases(self, index: int, factors: Sides, bases: Sides) -> None:
+        fresh = [None if factor is None else _eigenvectors(factor) for factor in factors]
+        turns = [None if old is None or new is None else old.T @ new for old, new in zip(bases, fresh, strict=True)]
+        start, like = sum(piece.numel() for piece in self._pieces[:index]), self._pieces[index]
+        for moments, power in [(self._first_moments, 1), (self._second_moments, 2)]:
+            own = moments[start : start + like.numel()].view_as(like)
+            own.copy_(_rotated(own, *(None if turn is None else turn**power for turn in turns)))
         bases[:] = fresh
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(adam=self._adam.state_dict()["state"], factors=self._factors, bases=self._bases, count=self._count)
+        moments = dict(first_moments=self._first_moments, second_moments=self._second_moments)
+        return moments | dict(factors=self._factors, bases=self._bases, count=self._count)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adam.load_state_dict(self._adam.state_dict() | dict(state=state["adam"]))
-        self._factors, self._bases = (
-            [[each.to(self.parameters[0], copy=True) for each in pair] for pair in state[name]]
-            for name in ("factors", "bases")
-        )
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         self._count = state["count"]
+        if "bases" in state or self._count:
+            self._first_moments.copy_(state["first_moments"])
+            self._second_moments.copy_(state["second_moments"])
+            self._factors, self._bases = (
+                [[None if each is None else each.to(self._work, copy=True) for each in sides] for sides in state[name]]
+                for name in ("factors", "bases")
+            )
 
 
-def _product(matrix: th.Tensor, left: th.Tensor, right: th.Tensor | None = None) -> th.Tensor:
-    return left @ (matrix if right is None else matrix @ right)
+def _eigenvectors(factor: th.Tensor) -> th.Tensor:
+    # Constant inputs give exactly zero rows, on which LAPACK's float32 iteration can fail
+    scaled = factor.cpu() / (float(factor.diagonal().mean()) + 1e-30) + 1e-6 * th.eye(len(factor))
+    return th.linalg.eigh(scaled)[1].to(factor).contiguous()
+
+
+def _rotated(matrix: th.Tensor, left: th.Tensor | None, right: th.Tensor | None) -> th.Tensor:
+    """``left^T matrix right``."""
+    matrix = matrix if right is None else matrix @ right
+    return matrix if left is None else left.T @ matrix

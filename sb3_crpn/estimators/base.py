@@ -1,11 +1,16 @@
 """What an estimator returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch as th
 
+from sb3_crpn.critics.base import Signal
+from sb3_crpn.parts import Settings
+from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
 
@@ -21,23 +26,37 @@ class Damping(NamedTuple):
     outputs: float
 
 
+class Accuracy(NamedTuple):
+    """How well it is worth solving the model, for the solver "auto"."""
+
+    tolerance: float
+    max_products: int
+
+
 @dataclass(frozen=True)
 class Estimate:
     """
     The cost's sampled derivatives. They are valid while the parameters stand still.
 
     :param states: Where they were taken, with actions that the policy drew there
-    :param hessians: Terms that add up to the Hessian: none, one, or one for each of two independent halves of the sample
+    :param hessian: None if the update goes without
+    :param halves: Its terms from two independent halves of the sample, where its reliability is to be measured
     :param share: The first half's share of the sample
     :param error: A vector as large as the gradient's sampling error is, where the sample can show that
     """
 
     gradient: th.Tensor
     states: Batch
-    hessians: list[Operator]
+    hessian: Operator | None
+    halves: list[Operator]
     share: float
     damping: Damping
+    accuracy: Accuracy
     error: th.Tensor | None = None
+    noise_cost: float | None = None
+
+
+Estimator = Callable[[Actor, Signal, Rollout, Settings], Estimate]
 
 
 def sampling_error(terms: list[th.Tensor], share: float) -> th.Tensor | None:

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import torch as th
 
-from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.distributions import distribution_of
 from sb3_crpn.rollouts.batch import Batch, discounted_sums
 
@@ -35,14 +35,14 @@ def causal_coefficients(batch: Batch, slopes: np.ndarray, trace: float) -> np.nd
 
 def policy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
     """``sum w_t z_t``, shape (n_parameters,)."""
-    return sum((_Graph(actor, part).weighted_scores(part.weights) for part in batch.chunks()), th.zeros(()))
+    return sum((Graph(actor, part).weighted_scores(part.weights) for part in batch.chunks()), th.zeros(()))
 
 
 def entropy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
     """The gradient of the entropy, summed over steps."""
     total = th.zeros(())
     for part in batch.chunks():
-        with actor.twice_differentiable():
+        with portable_kernels(actor.policy):
             if part.masks is None:
                 _, log_prob, entropy = actor.policy.evaluate_actions(part.obs, part.actions)
             else:
@@ -52,7 +52,7 @@ def entropy_gradient(actor: Actor, batch: Batch) -> th.Tensor:
     return total
 
 
-class _Graph:
+class Graph:
     """The autograd graph of one chunk of steps."""
 
     def __init__(self, actor: Actor, chunk: Batch):
@@ -82,11 +82,11 @@ class SampledHessian:
     def __init__(self, actor: Actor, batch: Batch, coefficients: Coefficients):
         self.actor, self.batch, self.coefficients = actor, batch, coefficients
         self._first, *self._others = batch.chunks()
-        self._kept = _Graph(actor, self._first)
+        self._kept = Graph(actor, self._first)
 
-    def _graphs(self) -> Iterator[_Graph]:
+    def _graphs(self) -> Iterator[Graph]:
         yield self._kept
-        yield from (_Graph(self.actor, chunk) for chunk in self._others)
+        yield from (Graph(self.actor, chunk) for chunk in self._others)
 
     def gradient(self) -> th.Tensor:
         """``policy_gradient`` of the same batch, reusing the kept graph."""
@@ -101,41 +101,3 @@ class SampledHessian:
         coefficients = self.coefficients(self.batch, th.cat(slopes).cpu().double().numpy())
         parts = np.split(coefficients, range(len(self._first), len(self.batch), len(self._first)))
         return sum((graph.weighted_scores(part) for graph, part in zip(self._graphs(), parts, strict=True)), product)
-
-
-def check_second_derivatives(actor: Actor, batch: Batch) -> None:
-    """
-    Refuse a network with an operation that autograd cannot differentiate twice. Some raise; custom functions
-    silently drop out, which shows as a break of the identity ``sum w_t u_t = g . v``.
-    """
-    graph = _Graph(actor, Batch(batch.obs, batch.actions, batch.starts, np.cos(np.arange(len(batch)))))
-    try:
-        graph.slopes_and_curvature(graph.gradient.detach())
-        culprits = _custom_functions(graph.log_prob)
-        if not culprits or all(_slopes_add_up(graph, index) for index in range(len(actor.sizes))):
-            return
-        cause = f"the backward pass of {' or '.join(culprits)} is not differentiable"
-    except RuntimeError as error:
-        cause = "; ".join([str(error), *_custom_functions(graph.log_prob)])
-    raise ValueError(
-        f"The policy uses an operation with no second derivative: {cause}. Replace it, freeze the layers before it "
-        "(requires_grad=False), or train without curvature (hessian=None)."
-    )
-
-
-def _slopes_add_up(graph: _Graph, index: int) -> bool:
-    """The identity along one parameter tensor, so that a layer with small gradients cannot hide behind the others."""
-    pieces = graph.gradient.detach().split(graph.actor.sizes)
-    vector = th.cat([piece * (position == index) for position, piece in enumerate(pieces)])
-    terms = graph.weights.detach() * graph.slopes_and_curvature(vector)[0]
-    return bool(abs(terms.sum() - vector @ vector) <= 1e-3 * terms.abs().sum() + 1e-12 * graph.gradient.square().sum())
-
-
-def _custom_functions(output: th.Tensor) -> list[str]:
-    seen, stack = set(), [output.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    names = {type(node).__name__ for node in seen if isinstance(node, th.autograd.function.BackwardCFunction)}
-    return sorted(name.removesuffix("Backward") for name in names)

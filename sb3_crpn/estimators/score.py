@@ -1,6 +1,7 @@
 """The score-function estimator: derivatives from a weight for each step."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,55 +9,62 @@ import torch as th
 
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import derivatives
-from sb3_crpn.estimators.base import Damping, Estimate, sampling_error
-from sb3_crpn.parts import Part, Settings
+from sb3_crpn.estimators.base import Accuracy, Damping, Estimate, sampling_error
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.shapes import has_images
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
 DAMPING = Damping(overall=0.3, outputs=1.5)
 IMAGE_DAMPING = Damping(overall=0.01, outputs=1.5)  # pixels are not standardized, so their factors' eigenvalues are small
+TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of float32 products
+MAX_PRODUCTS, MAX_COSTLY_PRODUCTS = 100, 3
 
 
-@dataclass
-class ScoreEstimator(Part):
-    """It keeps no state."""
+def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
+    def size(batch: Batch) -> int:
+        """What sums are divided by: episodes, as in the paper, or steps if the weights have lost their unit."""
+        return len(batch) if now.normalize_advantage is True else batch.n_episodes
 
-    def estimate(self, actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
-        def size(batch: Batch) -> int:
-            """What sums are divided by: episodes, as in the paper, or steps if the weights have lost their unit."""
-            return len(batch) if now.normalize_advantage is True else batch.n_episodes
+    batch, quota = signal.steps, rollout.quota
+    if now.normalize_advantage:
+        batch = standardize(batch, per_episode=now.normalize_advantage == "episode")
+    if now.discount_from_start:  # Theorem 1's weights, sum_h gamma^h c_h, from those discounted from their own step
+        batch = replace(batch, weights=batch.weights * now.gamma**rollout.ages)
+    for_gradient = for_hessian = batch
+    if quota.n_episodes and quota.n_hessian_episodes:
+        for_gradient, for_hessian = map(batch.sample_episodes, (quota.n_episodes, quota.n_hessian_episodes))
 
-        batch, quota = signal.steps, rollout.quota
-        if now.normalize_advantage:
-            batch = standardize(batch, per_episode=now.normalize_advantage == "episode")
-        if now.discount_from_start:  # Theorem 1's weights, sum_h gamma^h c_h, from those discounted from their own step
-            batch = replace(batch, weights=batch.weights * now.gamma**rollout.ages)
-        for_gradient = for_hessian = batch
-        if quota.n_episodes and quota.n_hessian_episodes:
-            for_gradient, for_hessian = map(batch.sample_episodes, (quota.n_episodes, quota.n_hessian_episodes))
+    causal = partial(derivatives.causal_coefficients, trace=now.hessian_trace)
+    coefficients = derivatives.paper_coefficients if now.hessian == "paper" else causal
+    parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
+    sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
+    halves = for_gradient.halves()
+    shared = [each.gradient() for each in sums] if for_hessian is for_gradient else []
+    terms = shared or [derivatives.policy_gradient(actor, half) for half in halves]
+    total = th.stack(terms).sum(0)
+    if len(terms) < len(halves):
+        terms = [first := derivatives.policy_gradient(actor, halves[0]), total - first]
+    error = sampling_error([term / size(for_gradient) for term in terms], len(halves[0]) / len(for_gradient))
+    if now.ent_coef:
+        total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
+    share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
+    return Estimate(
+        total / size(for_gradient),
+        batch,
+        partial(_mean, sums, size(for_hessian)) if sums else None,
+        [partial(_mean, [each], size(for_hessian)) for each in sums],
+        share,
+        IMAGE_DAMPING if has_images(actor.policy.observation_space) else DAMPING,
+        Accuracy(TOLERANCE, MAX_COSTLY_PRODUCTS if now.costly_products else MAX_PRODUCTS),
+        error,
+    )
 
-        causal = partial(derivatives.causal_coefficients, trace=now.hessian_trace)
-        coefficients = derivatives.paper_coefficients if now.hessian == "paper" else causal
-        parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
-        sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
-        halves = for_gradient.halves()
-        shared = [each.gradient() for each in sums] if for_hessian is for_gradient else []
-        terms = shared or [derivatives.policy_gradient(actor, half) for half in halves]
-        total = th.stack(terms).sum(0)
-        if len(terms) < len(halves):
-            terms = [first := derivatives.policy_gradient(actor, halves[0]), total - first]
-        error = sampling_error([term / size(for_gradient) for term in terms], len(halves[0]) / len(for_gradient))
-        if now.ent_coef:
-            total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
-        hessians: list[Operator] = [partial(_divided, each, size(for_hessian)) for each in sums]
-        share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
-        return Estimate(total / size(for_gradient), batch, hessians, share, IMAGE_DAMPING if now.images else DAMPING, error)
 
-
-def _divided(operator: Operator, divisor: int, vector: th.Tensor) -> th.Tensor:
-    return operator(vector) / divisor
+def _mean(terms: Sequence[Operator], divisor: int, vector: th.Tensor) -> th.Tensor:
+    return th.stack([term(vector) for term in terms]).sum(0) / divisor
 
 
 def standardize(batch: Batch, per_episode: bool) -> Batch:

@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import policies
@@ -11,7 +10,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Dis
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
-from sb3_crpn.policies.distributions import predict_masked
+from sb3_crpn.policies.prediction import Predicting
 from sb3_crpn.policies.scaling import scaling_of
 
 __all__ = ["CnnPolicy", "LinearPolicy", "MlpPolicy", "MultiInputPolicy", "SoftmaxMlpPolicy"]
@@ -19,7 +18,7 @@ __all__ = ["CnnPolicy", "LinearPolicy", "MlpPolicy", "MultiInputPolicy", "Softma
 VALUE_HEAD_GAIN = 0.1  # a critic that starts nearly flat has fewer random slopes to unlearn
 
 
-class _ScaledPolicy(policies.ActorCriticPolicy):
+class _ScaledPolicy(Predicting, policies.ActorCriticPolicy):  # type: ignore[misc]
     """Has its scaling from birth, so that ``policy.save`` and ``load`` work without an algorithm."""
 
     def _build(self, lr_schedule: Schedule) -> None:
@@ -34,19 +33,6 @@ class _ScaledPolicy(policies.ActorCriticPolicy):
 
     def _adapt(self) -> None:
         """Change the networks that SB3 built."""
-
-    def predict(
-        self,
-        observation: Any,
-        state: Any = None,
-        episode_start: Any = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, Any]:
-        """As in SB3, with sb3-contrib's ``action_masks``."""
-        if action_masks is None:
-            return super().predict(observation, state, episode_start, deterministic)
-        return predict_masked(self, observation, deterministic, action_masks), state
 
 
 class MlpPolicy(_ScaledPolicy):

@@ -1,10 +1,12 @@
 """The part of a policy that chooses actions, as a function of one parameter vector."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -12,6 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_crpn.policies.distributions import as_evaluated, distribution_of, evaluate, shows_distribution
+from sb3_crpn.policies.memory import memory_in
 
 
 def uncompiled(policy: Any) -> ActorCriticPolicy:
@@ -28,6 +31,31 @@ def parameters_behind(output: th.Tensor, policy: nn.Module) -> list[nn.Parameter
     return [parameter for parameter, gradient in zip(trainable, gradients, strict=True) if gradient is not None]
 
 
+@contextmanager
+def holding(weights: Mapping[nn.Parameter, th.Tensor]) -> Iterator[None]:
+    """Let some parameters have other values for a while, without disturbing the graphs that were built on their own."""
+    saved = {parameter: parameter.data for parameter in weights}
+    try:
+        for parameter, data in weights.items():
+            parameter.data = data
+        yield
+    finally:
+        for parameter, data in saved.items():
+            parameter.data = data
+
+
+@contextmanager
+def portable_kernels(network: nn.Module) -> Iterator[None]:
+    """Avoid fused attention and cuDNN's recurrent layers: they have no second derivative, and cuDNN's none in evaluation."""
+    enabled = th.backends.cudnn.enabled
+    th.backends.cudnn.enabled = enabled and not any(isinstance(module, nn.RNNBase) for module in network.modules())
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        th.backends.cudnn.enabled = enabled
+
+
 def _trainable_ids(policy: nn.Module) -> list[int]:
     return [id(parameter) for parameter in policy.parameters() if parameter.requires_grad]
 
@@ -41,7 +69,6 @@ class Actor:
 
     def __init__(self, policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor):
         self.policy = policy
-        self._recurrent = any(isinstance(module, nn.RNNBase) for module in policy.modules())
         with th.enable_grad():
             self.parameters = parameters_behind(self.log_prob(obs, actions), policy)
         if not self.parameters:
@@ -52,10 +79,25 @@ class Actor:
 
     @classmethod
     def of(cls, policy: ActorCriticPolicy) -> "Actor":
-        """The actor as seen from one random observation, for when no rollout is at hand."""
+        """For when no observation is at hand. The features extractor is left out, since a made-up one could break it."""
         policy = uncompiled(policy)
         policy.set_training_mode(False)
         obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
+        features = th.zeros(1, policy.features_dim, device=policy.device)
+        with ExitStack() as stack:
+            for extractor in {policy.pi_features_extractor, policy.vf_features_extractor}:
+                stack.enter_context(patch.object(extractor, "forward", lambda _: features))
+            with th.no_grad():
+                actions = policy(obs, deterministic=True)[0]
+            return cls(policy, obs, as_evaluated(actions))
+
+    @classmethod
+    def at(cls, policy: ActorCriticPolicy, observations: Any) -> "Actor":
+        """From a batch of the environment's observations."""
+        if (memory := memory_in(policy.observation_space)) is not None:
+            count = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+            observations, _ = memory.recall(observations, memory.blank(count), np.ones(count, dtype=bool))
+        obs, _ = policy.obs_to_tensor(observations)
         with th.no_grad():
             actions = policy(obs, deterministic=True)[0]
         return cls(policy, obs, as_evaluated(actions))
@@ -64,24 +106,13 @@ class Actor:
         """False once parameters have been frozen, thawed or replaced."""
         return self._trainable == _trainable_ids(policy)
 
-    @contextmanager
-    def twice_differentiable(self) -> Iterator[None]:
-        """Avoid the fused attention and cuDNN recurrent kernels, which have no second derivative."""
-        enabled = th.backends.cudnn.enabled
-        th.backends.cudnn.enabled = enabled and not self._recurrent
-        try:
-            with sdpa_kernel(SDPBackend.MATH):
-                yield
-        finally:
-            th.backends.cudnn.enabled = enabled
-
     def log_prob(self, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
-        with self.twice_differentiable():
+        with portable_kernels(self.policy):
             return evaluate(self.policy, obs, actions, masks)
 
     def distribution(self, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None = None) -> Any:
         """The torch distribution of actions, or a list of them. It needs ``shows_distribution``."""
-        with self.twice_differentiable():
+        with portable_kernels(self.policy):
             return distribution_of(self.policy, obs, actions, masks).distribution
 
     def gradient(self, output: th.Tensor, weights: th.Tensor, create_graph: bool = False) -> th.Tensor:
@@ -99,24 +130,14 @@ class Actor:
     def vector(self) -> th.Tensor:
         return self.flatten(self.parameters).detach()
 
-    def plus(self, step: th.Tensor) -> list[th.Tensor]:
+    def plus(self, step: th.Tensor) -> dict[nn.Parameter, th.Tensor]:
         """``theta + step``, in the parameters' shapes."""
-        return [each.data + piece.view_as(each) for each, piece in zip(self.parameters, step.split(self.sizes), strict=True)]
+        pieces = zip(self.parameters, step.split(self.sizes), strict=True)
+        return {parameter: parameter.data + piece.view_as(parameter) for parameter, piece in pieces}
 
     def moved(self, step: th.Tensor) -> AbstractContextManager[None]:
-        """Try ``theta + step`` without disturbing the graphs that were built at theta."""
-        return self.holding(self.plus(step))
-
-    @contextmanager
-    def holding(self, values: list[th.Tensor]) -> Iterator[None]:
-        saved = [parameter.data for parameter in self.parameters]
-        try:
-            for parameter, data in zip(self.parameters, values, strict=True):
-                parameter.data = data
-            yield
-        finally:
-            for parameter, data in zip(self.parameters, saved, strict=True):
-                parameter.data = data
+        """Try ``theta + step``."""
+        return holding(self.plus(step))
 
     def move(self, step: th.Tensor) -> None:
         with th.no_grad():

@@ -5,19 +5,26 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.distributions import Distribution, MultiCategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch.distributions import Bernoulli, Categorical, kl_divergence
 from torch.nn.functional import softplus
+
+from sb3_crpn.policies.shapes import choice_sizes
 
 FORBIDDEN = -1e8  # a logit whose probability is exactly 0, and whose products with 0 stay finite
 
 
 def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
     """Whether the methods that PPO calls are the user's, so that ``get_distribution`` may not tell the truth."""
-    known = ActorCriticPolicy.__module__, __package__
+    known = ActorCriticPolicy.__module__, __package__, "sb3_contrib.common.maskable.policies"
     return type(policy).forward.__module__ not in known or type(policy).evaluate_actions.__module__ not in known
+
+
+def _inner(distribution: Any) -> Any:
+    """The torch distribution, or a list of them, which sb3-contrib's maskable classes keep under another name."""
+    return getattr(distribution, "distributions", None) or getattr(distribution, "distribution", None)
 
 
 def as_evaluated(actions: th.Tensor) -> th.Tensor:
@@ -30,9 +37,9 @@ def shows_distribution(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.T
     """Whether ``evaluate_actions`` leaves its distribution in ``action_dist``, as SB3's does and an override need not."""
     if not has_custom_distribution(policy):
         return True
-    stale = getattr(policy.action_dist, "distribution", None)
+    stale = _inner(policy.action_dist)
     log_prob = policy.evaluate_actions(obs, actions)[1]
-    fresh = getattr(policy.action_dist, "distribution", None) is not stale
+    fresh = _inner(policy.action_dist) is not stale
     return fresh and th.allclose(policy.action_dist.log_prob(actions), log_prob, rtol=0, atol=1e-6)
 
 
@@ -45,6 +52,9 @@ def distribution_of(
         distribution = policy.action_dist
     else:
         distribution = policy.get_distribution(obs)
+    if hasattr(distribution, "distributions"):
+        parts, distribution = _inner(distribution), MultiCategoricalDistribution(choice_sizes(policy.action_space))
+        distribution.distribution = parts
     if masks is not None:
         distribution.distribution = _masked(distribution.distribution, masks)
     return distribution
@@ -67,18 +77,11 @@ def _masked(distribution: Any, masks: th.Tensor) -> Any:
     return Categorical(logits=th.where(masks, distribution.logits, FORBIDDEN))
 
 
-def choice_sizes(space: spaces.Space) -> list[int]:
-    """A mask has an entry for each value of each choice, as in sb3-contrib: two for a bit, and none for a Box."""
-    if isinstance(space, spaces.MultiBinary):
-        return [2] * space.shape[0]
-    return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
-
-
 def checked_masks(masks: Any, space: spaces.Space, count: int, first: int = 0) -> np.ndarray:
-    """``count`` rows of booleans. ``first`` is the index of the environment that the first is for."""
+    """``count`` rows of booleans, true for any positive number. ``first`` is the index of the environment that the first is for."""
     sizes, array = choice_sizes(space), np.asarray(masks)
-    if not sizes or array.size != count * sum(sizes) or not (array.dtype == bool or ((array == 0) | (array == 1)).all()):
-        expected = f"{sum(sizes)} booleans for each of {count} environments" if sizes else "none"
+    if not sizes or array.size != count * sum(sizes) or array.dtype.kind not in "biuf" or not (array >= 0).all():
+        expected = f"{sum(sizes)} booleans or counts for each of {count} environments" if sizes else "none"
         raise MaskLayoutError(f"The action masks are {array.dtype} of shape {array.shape}, but {space} takes {expected}.")
     rows = array.reshape(count, -1).astype(bool)
     if not (legal := np.logical_or.reduceat(rows, np.cumsum([0, *sizes[:-1]]), axis=1)).all():
@@ -97,18 +100,6 @@ class MaskError(ValueError):
 
 class MaskLayoutError(MaskError):
     """Masks are not laid out as sb3-contrib's are."""
-
-
-@th.no_grad()
-def predict_masked(policy: ActorCriticPolicy, observation: Any, deterministic: bool, action_masks: Any) -> np.ndarray:
-    policy.set_training_mode(False)
-    obs, vectorized = policy.obs_to_tensor(observation)
-    count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-    masks = th.as_tensor(checked_masks(action_masks, policy.action_space, count), device=policy.device)
-    if has_custom_distribution(policy) and not shows_distribution(policy, obs, as_evaluated(policy(obs)[0])):
-        raise ValueError(f"{type(policy).__name__} cannot be masked: its evaluate_actions does not use self.action_dist.")
-    actions = distribution_of(policy, obs, masks=masks).get_actions(deterministic).cpu().numpy()
-    return actions if vectorized else actions.squeeze(0)
 
 
 def divergence(old: Any, new: Any) -> th.Tensor:

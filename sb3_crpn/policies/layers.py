@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
 
@@ -51,6 +52,11 @@ def put_in_units(module: nn.Module, kind: type[_InUnits], change_units: Callable
 def plain_class(module: nn.Module) -> type:
     """The class that ``module`` was built with."""
     return type(module).__bases__[1] if isinstance(module, _InUnits) else type(module)
+
+
+def only_flattens(extractor: nn.Module) -> bool:
+    """Whether a features extractor for observations without images is one of SB3's, which have no weights."""
+    return plain_class(extractor) in (FlattenExtractor, CombinedExtractor)
 
 
 def last_linear(head: nn.Module) -> nn.Linear | None:

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
+
+from sb3_crpn.migrations import format_2
+from sb3_crpn.policies.shapes import is_image, part, parts_of
 
 OBSERVATION_CLIP = 10.0
 NO_CLIP = 1e30
+MERGED_NUMBERS = 2**20  # at once
 RESOLUTION = 1e-6  # of a float32, relative to its size: a smaller deviation is rounding
 
 
@@ -39,6 +42,11 @@ class Moments(nn.Module):
         self.std.copy_((variance + share * (1 - share) * (mean - old_mean) ** 2).sqrt().float())
         self.mean.copy_(old_mean.lerp(mean, share).float())
 
+    def forget(self) -> None:
+        """Whatever is scaled by these moments is zero until the next update."""
+        for buffer in (self.count, self.mean, self.std):
+            buffer.zero_()
+
 
 class Units(NamedTuple):
     shift: th.Tensor
@@ -52,17 +60,31 @@ def standardize(shift: Any, scale: Any, clip: Any, x: Any) -> Any:
 
 
 class Standardizer(Moments):
-    """Standardizes by the units in force, at first the identity. They move towards the statistics only when told to."""
+    """
+    Standardizes by the units in force, at first the identity. They move towards the statistics only when told to.
+
+    :ivar whole: 1 for the features that stay as they are, since they may be ids
+    """
 
     shift: th.Tensor
     scale: th.Tensor
     clip: th.Tensor
+    whole: th.Tensor
 
     def __init__(self, shape: tuple[int, ...]):
         super().__init__(shape)
         self.register_buffer("shift", th.zeros(shape))
         self.register_buffer("scale", th.ones(shape))
-        self.register_buffer("clip", th.tensor(NO_CLIP))
+        self.register_buffer("clip", th.full(shape, NO_CLIP))
+        self.register_buffer("whole", th.zeros(shape))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
+        format_2.standardizer_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        format_2.standardizer_state(state["_buffers"])
+        super().__setstate__(state)
 
     def forward(self, x: th.Tensor) -> th.Tensor:
         return standardize(self.shift, self.scale, self.clip, x)
@@ -70,9 +92,11 @@ class Standardizer(Moments):
     def for_arrays(self) -> Callable[[np.ndarray], np.ndarray]:
         return partial(standardize, *(buffer.numpy() for buffer in self.units()))
 
-    def observe(self, samples: th.Tensor) -> None:
+    def observe(self, samples: th.Tensor, keep_whole: bool) -> None:
         """Merge ``samples`` in, less what lies far beyond both their own bulk and all that came before."""
         array, spared = samples.cpu().numpy().astype(np.float64), math.ceil(len(samples) / 100) * (len(samples) > 3)
+        candidates = self.whole if self.count else th.ones_like(self.whole)
+        self.whole.copy_(candidates * th.as_tensor(keep_whole and (array == array.round()).all(0)).to(candidates))
         low, high = np.sort(array, axis=0)[[spared, -1 - spared]]
         reach = np.maximum(3 * (high - low), OBSERVATION_CLIP * self.std.cpu().numpy() * bool(self.count))
         reach = np.where(reach > 0, reach, np.inf)  # nothing yet says what is usual for this feature
@@ -81,39 +105,44 @@ class Standardizer(Moments):
     def units(self) -> Units:
         return Units(self.shift.clone(), self.scale.clone(), self.clip.clone())
 
+    def restore(self, units: Units) -> None:
+        for buffer, value in zip((self.shift, self.scale, self.clip), units, strict=True):
+            buffer.copy_(value)
+
     def move(self, start: Units, share: float) -> None:
         """Put in force the units that lie ``share`` of the way from ``start`` to the statistics."""
         if not self.count:
             return
         scale = th.where(self.std > RESOLUTION * self.mean.abs(), self.std, (RESOLUTION * self.mean.abs()).clamp(min=1.0))
-        self.shift.copy_(start.shift.lerp(self.mean, share))
-        self.scale.copy_(start.scale ** (1 - share) * scale**share)
-        self.clip.copy_(1 / ((1 - share) / start.clip + share / OBSERVATION_CLIP))
-
-
-def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
-    """The parts of a Dict by key, or any other space under the key None."""
-    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
-
-
-def is_image(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and (is_image_space(space) or len(space.shape) >= 3)
-
-
-def has_images(space: spaces.Space) -> bool:
-    return any(map(is_image, parts_of(space).values()))
+        whole = self.whole > 0
+        self.shift.copy_(start.shift.lerp(th.where(whole, 0.0, self.mean), share))
+        self.scale.copy_(start.scale ** (1 - share) * th.where(whole, 1.0, scale) ** share)
+        self.clip.copy_(1 / ((1 - share) / start.clip + share / th.where(whole, NO_CLIP, OBSERVATION_CLIP)))
 
 
 class Standardizers(nn.ModuleList):
     """One for each Box in an observation, except images."""
 
     def __init__(self, space: spaces.Space):
-        boxes = {key: part for key, part in parts_of(space).items() if isinstance(part, spaces.Box) and not is_image(part)}
+        boxes = {key: each for key, each in parts_of(space).items() if isinstance(each, spaces.Box) and not is_image(each)}
         super().__init__(Standardizer(box.shape) for box in boxes.values())
         self.keys = list(boxes)
 
     def by_key(self) -> dict[str | None, Any]:
         return dict(zip(self.keys, self, strict=True))
+
+    def observe(self, obs: Any, keep_whole: bool) -> None:
+        """Merge a batch into the statistics. With ``keep_whole``, features that have only been whole numbers stay raw."""
+        for key, standardizer in self.by_key().items():
+            samples = th.as_tensor(part(obs, key))
+            for chunk in samples.split(max(MERGED_NUMBERS // samples[0].numel(), 1)):
+                standardizer.observe(chunk, keep_whole)
+
+    def take_statistics(self, other: "Standardizers") -> None:
+        """Of another that has been shown the same observations. The units in force stay."""
+        for own, theirs in zip(self, other, strict=True):
+            for name in ("count", "mean", "std", "whole"):
+                getattr(own, name).copy_(getattr(theirs, name))
 
     def forward(self, obs: Any) -> Any:
         for key, standardizer in self.by_key().items():

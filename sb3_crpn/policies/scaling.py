@@ -9,8 +9,9 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
+from sb3_crpn.migrations import format_1, format_2
 from sb3_crpn.policies.layers import Rescaled, Standardized, put_in_units
-from sb3_crpn.policies.moments import NO_CLIP, OBSERVATION_CLIP, Moments, Standardizers
+from sb3_crpn.policies.moments import Moments, Standardizers
 
 UNBOUNDED = 1e6  # a wider action range stands in for infinity and says nothing about scale
 FAINT_NOISE = 0.01
@@ -22,17 +23,19 @@ def rescale(center: Any, radius: Any, output: Any) -> Any:
     return center + radius * output
 
 
-class Scaling(nn.Module):
+class Scaling(format_1.PickledScaling):
     """
     The buffers of three changes of units, each the identity until it is switched on. No ``forward`` branches on them,
     so the policy exports and compiles.
 
-    :ivar birthmarks: The largest weight of each head when it was built, by which an untrained one is known
+    :ivar initial_sizes: The largest weight of each head when it was built, by which an untrained one is known
+    :ivar needs_masks: 1 if the policy was last trained under action masks
     """
 
     action_center: th.Tensor
     action_radius: th.Tensor
-    birthmarks: th.Tensor
+    initial_sizes: th.Tensor
+    needs_masks: th.Tensor
 
     def __init__(self, policy: ActorCriticPolicy):
         super().__init__()
@@ -43,7 +46,9 @@ class Scaling(nn.Module):
         size = len(policy.log_std) if self.has_gaussian_head else 0
         self.register_buffer("action_center", th.zeros(size))
         self.register_buffer("action_radius", th.ones(size))
-        self.register_buffer("birthmarks", th.tensor([_mark(getattr(policy, head).state_dict()) for head in _HEADS]))
+        sizes = [_largest_weight(getattr(policy, head).state_dict()) for head in _HEADS]
+        self.register_buffer("initial_sizes", th.tensor(sizes))
+        self.register_buffer("needs_masks", th.zeros(()))
 
     def to_reward_units(self, output: th.Tensor) -> th.Tensor:
         return rescale(self.values.mean, self.values.std, output)
@@ -51,30 +56,12 @@ class Scaling(nn.Module):
     def to_action_units(self, output: th.Tensor) -> th.Tensor:
         return rescale(self.action_center, self.action_radius, output)
 
-    # A policy that was pickled whole in format 1 calls these three as hooks, and has that format's buffers
-
-    def _standardize(self, _module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (self.observations(*inputs),)
-
-    def _to_reward_units(self, _module: nn.Module, _inputs: Any, output: th.Tensor) -> th.Tensor:
-        return self.to_reward_units(output)
-
-    def _to_action_units(self, _module: nn.Module, _inputs: Any, output: th.Tensor) -> th.Tensor:
-        return self.to_action_units(output)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "keys" in state:
-            stored = _from_format_1(self.state_dict(), value_mark=-1.0)
-            boxes = [spaces.Box(0, 1, tuple(moments.mean.shape)) for moments in self.observations]  # type: ignore[arg-type]
-            keys = vars(self).pop("keys")
-            self.observations = Standardizers(boxes[0] if keys == [None] else spaces.Dict(list(zip(keys, boxes, strict=True))))
-            self.values = Moments(())
-            self.register_buffer("birthmarks", th.zeros(2))
-            self.to(self.action_radius.device).load_state_dict(stored)
+        self._buffers = format_2.scaling_state(self._buffers, th.zeros(()))  # type: ignore[arg-type, assignment]
 
 
-def _mark(head_state: dict[str, th.Tensor]) -> float:
+def _largest_weight(head_state: dict[str, th.Tensor]) -> float:
     return max((float(value.abs().max()) for value in head_state.values() if value.ndim > 1), default=0.0)
 
 
@@ -82,27 +69,17 @@ def _under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
-def _from_format_1(state: dict[str, th.Tensor], value_mark: float) -> dict[str, th.Tensor]:
-    """There the statistics were always in force, with 1e-4 added to the deviation, unless their count was 0."""
-    state = state | dict(birthmarks=th.tensor([-1.0, value_mark]))
-    for name in [key.removesuffix("count") for key in state if key.endswith(".count")]:
-        count, mean, std = (state[name + field] for field in ("count", "mean", "std"))
-        state |= {name + "count": count.float(), name + "std": std if count else th.ones_like(std)}
-        if name != "values.":
-            scale, clip = (std + 1e-4, OBSERVATION_CLIP) if count else (th.ones_like(std), NO_CLIP)
-            state |= {name + "shift": mean, name + "scale": scale, name + "clip": th.tensor(clip)}
-    return state
-
-
 def _complete_state(policy: ActorCriticPolicy, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Before a state dict is loaded: format 1 lacks some buffers, and weights trained elsewhere expect no scaling."""
+    """Before a state dict is loaded: older formats lack some buffers, and weights trained elsewhere expect no scaling."""
     own = prefix + "unit_scaling."
     stored = _under(own, state)
     if not stored and _under(f"{prefix}action_net.", state):
-        stored = Scaling(policy).state_dict() | dict(birthmarks=scaling_of(policy).birthmarks)
-    elif "values.count" in stored and "birthmarks" not in stored:
-        stored = _from_format_1(stored, _mark(_under(f"{prefix}value_net.", state)))
-    state.update({own + key: value for key, value in stored.items()})
+        stored = Scaling(policy).state_dict() | dict(initial_sizes=scaling_of(policy).initial_sizes)
+    elif format_1.is_scaling_state(stored):
+        stored = format_1.scaling_state(stored, _largest_weight(_under(f"{prefix}value_net.", state)))
+    for key in [key for key in state if key.startswith(own)]:
+        del state[key]
+    state.update({own + key: value for key, value in format_2.scaling_state(stored, scaling_of(policy).needs_masks).items()})
 
 
 def scaling_of(policy: ActorCriticPolicy) -> Scaling:
@@ -121,14 +98,15 @@ def scaling_of(policy: ActorCriticPolicy) -> Scaling:
 
 def is_untrained(policy: ActorCriticPolicy, head: str) -> bool:
     """Whether "action_net" or "value_net" still has the weights that it was built with."""
-    return _mark(getattr(policy, head).state_dict()) == float(scaling_of(policy).birthmarks[_HEADS.index(head)])
+    return _largest_weight(getattr(policy, head).state_dict()) == float(scaling_of(policy).initial_sizes[_HEADS.index(head)])
 
 
 def action_range(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and the half-width of each dimension; 0 and 1 where the bounds say nothing."""
+    """The centre and the half-width of each dimension. Where the bounds give no scale: 1, about the legal point nearest 0."""
     low, high = (bound.astype(np.float64).ravel() / 2 for bound in (space.low, space.high))
-    bounded = (low < high) & (high - low < UNBOUNDED)
-    return np.where(bounded, high + low, 0.0).astype(np.float32), np.where(bounded, high - low, 1.0).astype(np.float32)
+    bounded, margin = (low < high) & (high - low < UNBOUNDED), np.minimum(high - low, 1.0)
+    center = np.where(bounded, high + low, 2 * np.clip(0.0, low + margin / 2, high - margin / 2))
+    return center.astype(np.float32), np.where(bounded, high - low, 1.0).astype(np.float32)
 
 
 class ActionUnits(NamedTuple):
@@ -158,7 +136,7 @@ class ActionUnits(NamedTuple):
 def scale_to_action_range(policy: ActorCriticPolicy, noise: float | None) -> None:
     """Make network outputs of -1 and 1 the ends of a Box action space, and set the noise, if given, in those units."""
     scaling, space = scaling_of(policy), policy.action_space
-    if not (scaling.has_gaussian_head and isinstance(space, spaces.Box)):
+    if not (scaling.has_gaussian_head and isinstance(space, spaces.Box)) or policy.squash_output:
         return
     center, radius = action_range(space)
     scaling.action_center.copy_(th.as_tensor(center))

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from scipy.linalg.lapack import dtbtrs
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 CHUNK_STEPS = 8192
@@ -29,13 +31,13 @@ def leaves(obs: Any) -> list[Any]:
     return list(obs.values()) if isinstance(obs, dict) else [obs]
 
 
-def chunk_size(obs: PyTorchObs) -> int:
-    """How many steps to put through the network at once."""
-    return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // sum(part.shape[1:].numel() for part in leaves(obs))))
+def chunk_size(space: spaces.Space) -> int:
+    """How many observations to put through a network at once. A choice counts at its one-hot width."""
+    return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // get_flattened_obs_dim(space)))
 
 
-def in_chunks(obs: PyTorchObs) -> Iterator[PyTorchObs]:
-    size = chunk_size(obs)
+def in_chunks(obs: PyTorchObs, space: spaces.Space) -> Iterator[PyTorchObs]:
+    size = chunk_size(space)
     return (map_obs(lambda x, start=start: x[start : start + size], obs) for start in range(0, len(leaves(obs)[0]), size))
 
 
@@ -66,13 +68,15 @@ class Batch:
     starts: np.ndarray
     weights: np.ndarray
     masks: th.Tensor | None = None
+    chunk_size: int = CHUNK_STEPS
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Batch":
         obs, masks = map_obs(lambda x: x[index], self.obs), None if self.masks is None else self.masks[index]
-        return Batch(obs, self.actions[index], np.concatenate([[True], self.starts[index][1:]]), self.weights[index], masks)
+        starts = np.concatenate([[True], self.starts[index][1:]])
+        return Batch(obs, self.actions[index], starts, self.weights[index], masks, self.chunk_size)
 
     @property
     def episodes(self) -> np.ndarray:
@@ -82,10 +86,6 @@ class Batch:
     @property
     def n_episodes(self) -> int:
         return int(self.starts.sum())
-
-    @property
-    def chunk_size(self) -> int:
-        return chunk_size(self.obs)
 
     def chunks(self) -> Iterator["Batch"]:
         size = self.chunk_size

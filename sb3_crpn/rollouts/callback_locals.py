@@ -3,10 +3,8 @@
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 
 from sb3_crpn.policies.actor import uncompiled
-from sb3_crpn.policies.distributions import evaluate
 from sb3_crpn.rollouts.batch import map_obs, to_tensor
 
 _LAZY = ("obs_tensor", "values", "log_probs")
@@ -25,13 +23,10 @@ class CallbackLocals(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         if key not in self:
             raise KeyError(key)
-        policy = uncompiled(self["self"].policy)
+        policy, step = uncompiled(self["self"].policy), self["step"]
+        if key == "log_probs":
+            return to_tensor(step.action_log_probs, policy.device)
         # As in SB3, the values at the end of a rollout are those of the next observations, and the rest is the last step's
-        source = self["self"]._last_obs if key == "values" else self["step"].obs
-        obs = map_obs(lambda x: to_tensor(x, policy.device), source)
-        if key != "log_probs":
-            return obs if key == "obs_tensor" else policy.predict_values(obs)
-        actions = th.as_tensor(self["actions"], device=policy.device)
-        flat = actions.flatten() if isinstance(policy.action_space, spaces.Discrete) else actions.flatten(1).float()
-        masks = self["action_masks"]
-        return evaluate(policy, obs, flat, None if masks is None else to_tensor(masks, policy.device))
+        at_the_end = key == "values" and self["self"]._last_obs is step.new_obs
+        obs = map_obs(lambda x: to_tensor(x, policy.device), step.next_obs if at_the_end else step.obs)
+        return obs if key == "obs_tensor" else policy.predict_values(obs)

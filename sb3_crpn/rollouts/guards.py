@@ -61,7 +61,7 @@ def check_finite(obs: Any, rewards: np.ndarray, step: int, vec_normalize: VecNor
 def check_step(step: Step, count: int, vec_normalize: VecNormalize | None = None) -> None:
     """All that training reads from one ``env.step``, including the last observation of an episode that timed out."""
     check_finite(step.new_obs, step.rewards, count, vec_normalize)
-    for env, last in step.timeouts().items():
+    for env, last in step.timeouts.items():
         padded = map_obs(lambda x, env=env: np.stack([np.zeros_like(x)] * env + [np.asarray(x)]), last)
         check_finite(padded, np.zeros(1), count)
 

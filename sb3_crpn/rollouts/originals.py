@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_crpn.rollouts.batch import in_time_order, map_obs
@@ -12,6 +13,7 @@ class Originals:
     """For one rollout. This base class is for an environment that needs nothing undone."""
 
     reward_unit = 1.0
+    restores_observations = False
 
     def add(self, new_obs: Any, dones: np.ndarray, timeouts: dict[int, Any]) -> None:
         """Called after each step."""
@@ -42,6 +44,8 @@ class _Rewards(Originals):
 
 
 class _RewardsAndObservations(_Rewards):
+    restores_observations = True
+
     def __init__(self, wrapper: VecNormalize, obs: Any):
         super().__init__(wrapper)
         self._obs, self._timeouts = [wrapper.unnormalize_obs(obs)], []  # type: ignore[var-annotated]
@@ -65,9 +69,9 @@ class _RewardsAndObservations(_Rewards):
         return self.wrapper.normalize_obs(obs)
 
 
-def originals_for(env: VecEnv, obs: Any) -> Originals:
-    """Observations that a later wrapper has stacked are left as they are."""
+def originals_for(env: VecEnv, obs: Any, space: spaces.Space) -> Originals:
+    """Observations that a later wrapper has stacked, or to which the policy's ``space`` adds memory, are left as they are."""
     if (wrapper := unwrap_vec_normalize(env)) is None:
         return Originals()
-    undoable = wrapper.norm_obs and wrapper.observation_space == env.observation_space
+    undoable = wrapper.norm_obs and wrapper.observation_space == space
     return _RewardsAndObservations(wrapper, obs) if undoable else _Rewards(wrapper)

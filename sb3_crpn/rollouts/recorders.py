@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_crpn.policies.moments import parts_of
+from sb3_crpn.policies.shapes import parts_of
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.rollout import Buffer, Quota, Step
 
@@ -12,6 +12,15 @@ from sb3_crpn.rollouts.rollout import Buffer, Quota, Step
 def _resize(buffer: Buffer, quota: Quota, steps: int, n_envs: int) -> None:
     buffer.quota, buffer.buffer_size, buffer.n_envs = quota, steps, n_envs
     buffer.reset()
+
+
+def _allow_floats(buffer: Buffer, obs: Any) -> None:
+    """VecNormalize gives floats whatever the type of the space."""
+
+    def retyped(target: np.ndarray, sample: np.ndarray) -> np.ndarray:
+        return target.astype(np.float32) if sample.dtype.kind == "f" != target.dtype.kind else target
+
+    buffer.observations = map_obs(retyped, buffer.observations, obs)
 
 
 def _write(target: np.ndarray, rows: Any, values: np.ndarray) -> None:
@@ -36,7 +45,7 @@ def episode_shares(quota: Quota, n_envs: int) -> np.ndarray:
 
 
 class StepRecorder:
-    """``n_steps`` from each environment. Values and log-probabilities are left for one batched pass afterwards."""
+    """``n_steps`` from each environment. Values are left for one batched pass afterwards."""
 
     def __init__(self, buffer: Buffer, quota: Quota, n_envs: int):
         assert quota.n_steps is not None
@@ -50,21 +59,25 @@ class StepRecorder:
 
     def add(self, step: Step) -> None:
         buffer, row = self.buffer, self.buffer.pos
+        if row == 0:
+            _allow_floats(buffer, step.obs)
         map_obs(lambda target, obs: _write(target, row, obs), buffer.observations, step.obs)
         _write(buffer.actions, row, step.actions)
         buffer.rewards[row], buffer.ages[row], buffer.episode_starts[row] = step.rewards, step.ages, step.ages == 0
+        buffer.log_probs[row] = step.action_log_probs
         if step.action_masks is not None:
             if buffer.action_masks is None:
                 buffer.action_masks = np.ones((buffer.buffer_size, *step.action_masks.shape), dtype=bool)
             buffer.action_masks[row] = step.action_masks
-        timeouts = step.timeouts()
-        buffer.unfinished += [((row, env), last) for env, last in timeouts.items()]
-        buffer.originals.add(step.new_obs, step.dones, timeouts)
+        buffer.unfinished += [((row, env), last) for env, last in step.timeouts.items()]
+        buffer.originals.add(step.new_obs, step.dones, step.timeouts)
         buffer.pos += 1
         if buffer.pos == buffer.buffer_size:
             buffer.full = True
             for env in (~step.dones).nonzero()[0].tolist():
-                buffer.unfinished.append(((row, env), map_obs(lambda x, env=env: x[env], step.new_obs)))
+                buffer.unfinished.append(((row, env), map_obs(lambda x, env=env: x[env], step.next_obs)))
+            if (masks := step.next_masks()) is not None:
+                buffer.last_masks = masks & ~step.dones[:, None]
 
 
 class EpisodeRecorder:
@@ -92,8 +105,9 @@ class EpisodeRecorder:
         if len(envs):
             obs = map_obs(lambda x: x[envs], step.obs)
             masks = None if step.action_masks is None else step.action_masks[envs]
-            self._steps.append((envs, obs, step.actions[envs], step.rewards[envs], step.ages[envs], masks))
-        for env, last in step.timeouts().items():
+            others = step.actions, step.action_log_probs, step.rewards, step.ages
+            self._steps.append((envs, obs, *(array[envs] for array in others), masks))
+        for env, last in step.timeouts.items():
             if self._recording[env]:
                 self._timeouts.append((self._count + int(envs.searchsorted(env)), last))
         self._count += len(envs)
@@ -112,7 +126,7 @@ class EpisodeRecorder:
             self._lay_out()
 
     def _lay_out(self) -> None:
-        envs, obs, actions, rewards, ages, masks = zip(*self._steps, strict=True)
+        envs, obs, actions, log_probs, rewards, ages, masks = zip(*self._steps, strict=True)
         self._steps.clear()
         rows = np.concatenate(envs).argsort(kind="stable").argsort()
         places = np.split(rows, np.cumsum([len(part) for part in envs[:-1]], dtype=int))
@@ -123,8 +137,10 @@ class EpisodeRecorder:
 
         buffer = self.buffer
         _resize(buffer, self.quota, len(rows), 1)
+        _allow_floats(buffer, obs[0])
         map_obs(fill, buffer.observations, *obs)
         fill(buffer.actions, *actions)
+        fill(buffer.log_probs, *log_probs)
         fill(buffer.rewards, *rewards)
         fill(buffer.ages, *ages)
         if masks[0] is not None:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_crpn.rollouts.batch import Batch, in_time_order, map_obs, to_tensor
+from sb3_crpn.rollouts.batch import Batch, chunk_size, in_time_order, map_obs, to_tensor
 from sb3_crpn.rollouts.originals import Originals
 
 
@@ -34,7 +34,11 @@ class Step(NamedTuple):
     """
     One step of a vector environment, under SB3's names.
 
+    :param obs: As the policy saw it, with the traces of its memory. So are ``next_obs`` and ``timeouts``, but not ``new_obs``.
     :param ages: How many steps came before this one in each episode
+    :param action_log_probs: Under the weights that acted
+    :param next_masks: Reads the masks at ``new_obs``
+    :param timeouts: The last observation, where it is known, of each environment whose episode hit a time limit
     :param n_stepped: How many environments took it. In workers, those that have played their share stand still.
     """
 
@@ -43,27 +47,27 @@ class Step(NamedTuple):
     action_masks: np.ndarray | None
     actions: np.ndarray
     clipped_actions: np.ndarray
+    action_log_probs: np.ndarray
     new_obs: Any
+    next_obs: Any
+    next_masks: Callable[[], np.ndarray | None]
     rewards: np.ndarray
     dones: np.ndarray
     infos: list[dict[str, Any]]
+    timeouts: dict[int, Any]
     n_stepped: int
-
-    def timeouts(self) -> dict[int, Any]:
-        """The last observation, where it is known, of each environment whose episode was cut short by a time limit."""
-        ended = ((env, self.infos[env]) for env in self.dones.nonzero()[0].tolist())
-        return {
-            env: info["terminal_observation"]
-            for env, info in ended
-            if info.get("TimeLimit.truncated", False) and info.get("terminal_observation") is not None
-        }
 
 
 class CutOffs(NamedTuple):
-    """The last steps, by their place in time order, of episodes that did not really end, and what each saw next."""
+    """
+    The last steps, by their place in time order, of episodes that did not really end, and what each saw next.
+
+    :param masks: All false after a time limit: the vector environment has been reset before it can be asked
+    """
 
     places: np.ndarray
     obs: PyTorchObs
+    masks: np.ndarray | None
 
 
 class Buffer(RolloutBuffer):
@@ -71,6 +75,7 @@ class Buffer(RolloutBuffer):
     SB3's buffer, which callbacks see and may edit, with what that lacks.
 
     :ivar unfinished: For each episode that was cut short: its last step's (row, column), and the next observation
+    :ivar last_masks: Those that follow the last row
     """
 
     quota = Quota()
@@ -80,6 +85,7 @@ class Buffer(RolloutBuffer):
         super().reset()
         self.ages = np.zeros((self.buffer_size, self.n_envs), dtype=int)
         self.action_masks: np.ndarray | None = None
+        self.last_masks: np.ndarray | None = None
         self.unfinished: list[tuple[tuple[int, int], Any]] = []
         if isinstance(self.action_space, spaces.Box):  # an integer or half-precision Box would round the sampled action
             self.actions = self.actions.astype(np.float32, copy=False)
@@ -101,13 +107,22 @@ class Buffer(RolloutBuffer):
             return to_tensor(np.array(rows, dtype=stored.dtype).reshape(len(rows), *shape), self.device)
 
         index = np.array([column * self.buffer_size + row for (row, column), _ in self.unfinished], dtype=int)
-        return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)))
+        masks = None if self.action_masks is None else np.zeros((len(index), self.action_masks.shape[-1]), dtype=bool)
+        if masks is not None and self.last_masks is not None:
+            at_the_end = index % self.buffer_size == self.buffer_size - 1
+            masks[at_the_end] = self.last_masks[index[at_the_end] // self.buffer_size]
+        return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)), masks)
+
+    def fill(self, values: np.ndarray, advantages: np.ndarray) -> None:
+        """From arrays in time order."""
+        values, advantages = (array.reshape(self.n_envs, -1).T for array in (values, advantages))
+        self.values[:], self.advantages[:], self.returns[:] = values, advantages, advantages + values
 
     def _batch(self, read: Callable[[str], Any], starts: np.ndarray) -> Batch:
         obs, actions = (map_obs(lambda x: to_tensor(x, self.device), read(name)) for name in ("observations", "actions"))
         actions = actions.long().flatten() if isinstance(self.action_space, spaces.Discrete) else actions.float()
         masks = None if self.action_masks is None else to_tensor(read("action_masks"), self.device)
-        return Batch(obs, actions, starts, -read("advantages").astype(float), masks)
+        return Batch(obs, actions, starts, -read("advantages").astype(float), masks, chunk_size(self.observation_space))
 
     def steps(self) -> Batch:
         """In time order, weighted by their negative advantages."""

@@ -4,6 +4,7 @@ import copy
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -12,10 +13,13 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage
 
+from sb3_crpn.policies.actor import holding
+from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.rollouts import guards
-from sb3_crpn.rollouts.acting import Noise, is_plain_mlp, to_env_actions
+from sb3_crpn.rollouts.acting import Weights, is_plain_mlp, to_env_actions
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.collector import Collector
+from sb3_crpn.rollouts.noise import Noise
 from sb3_crpn.rollouts.recorders import episode_shares
 from sb3_crpn.rollouts.rollout import Quota, Step
 
@@ -30,7 +34,7 @@ class Order:
     quota: Quota
     episodes: np.ndarray
     seed: int
-    correlation: float
+    max_hold: int
     masked: bool
     transposed: bool
 
@@ -39,7 +43,7 @@ class Segment(NamedTuple):
     """
     The steps of some environments that played together. Each array's axes are time and environment.
 
-    :param obs: One longer than the others, since it ends in the observation after the last step
+    :param obs: Like ``masks``, one longer than the others, since it ends in the observation after the last step
     """
 
     envs: slice
@@ -47,9 +51,11 @@ class Segment(NamedTuple):
     ages: np.ndarray
     masks: np.ndarray | None
     actions: np.ndarray
+    log_probs: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
     infos: list[list[dict[str, Any]]]
+    timeouts: list[dict[int, Any]]
 
 
 class _Streams:
@@ -57,12 +63,17 @@ class _Streams:
 
     def __init__(self, seed: int, envs: range):
         self._generators = [np.random.default_rng([seed, env]) for env in envs]
-        self._drawn: list[np.ndarray] = []
+        self._drawn: dict[str, list[np.ndarray]] = {}
 
     def _next(self, method: str, size: int) -> np.ndarray:
-        if not self._drawn:
-            self._drawn = list(np.stack([getattr(each, method)(size=(NOISE_BLOCK, size)) for each in self._generators], 1))
-        return self._drawn.pop()
+        if not self._drawn.get(method):
+            self._drawn[method] = list(
+                np.stack([getattr(each, method)(size=(NOISE_BLOCK, size)) for each in self._generators], 1)
+            )
+        return self._drawn[method].pop()
+
+    def random(self, shape: tuple[int, int]) -> np.ndarray:
+        return self._next("random", shape[1])
 
     def standard_normal(self, shape: tuple[int, int], dtype: type) -> np.ndarray:
         return self._next("standard_normal", shape[1]).astype(dtype)
@@ -82,7 +93,7 @@ class Player:
         self.venv, self.first = venv, first
         self.obs: Any = None
         self.ages = np.zeros(venv.num_envs, dtype=int)
-        self._noises: dict[tuple[int, int], Noise] = {}
+        self._collectors: dict[tuple[int, int], Collector] = {}
 
     def saw(self, obs: Any, dones: Any) -> None:
         self.obs, self.ages = map_obs(np.copy, obs), (self.ages + 1) * ~np.asarray(dones)
@@ -103,10 +114,10 @@ class Player:
         if order.transposed:
             env = VecTransposeImage(env)
             obs = env.transpose_observations(obs)
-        noise = self._noises.setdefault((group.start, group.stop), Noise(None, row_by_row=True))
-        noise.rng, noise.correlation = _Streams(order.seed, envs), order.correlation
-        collector, steps = Collector(len(envs), noise, envs.start), []
-        collector.ages, owed, whole = self.ages[group], order.episodes[envs.start], False
+        collector = Collector(len(envs), Noise(None, row_by_row=True), envs.start)
+        collector = self._collectors.setdefault((group.start, group.stop), collector)
+        collector.noise.rng, collector.noise.max_hold = _Streams(order.seed, envs), order.max_hold
+        collector.ages, owed, whole, steps = self.ages[group], order.episodes[envs.start], False, []
         for step in collector.play(env, policy, obs, collector.ages == 0, order.masked):
             steps.append(step)
             whole |= step.ages[0] == 0
@@ -119,13 +130,15 @@ class Player:
         columns = Step(*zip(*steps, strict=True))  # type: ignore[arg-type]
         return Segment(
             slice(envs.start, envs.stop),
-            map_obs(lambda *rows: np.array(rows), *columns.obs, steps[-1].new_obs),
+            map_obs(lambda *rows: np.array(rows), *columns.obs, steps[-1].next_obs),
             np.array(columns.ages),
-            np.array(columns.action_masks) if order.masked else None,
+            np.array([*(step.action_masks for step in steps), steps[-1].next_masks()]) if order.masked else None,
             np.array(columns.actions),
+            np.array(columns.action_log_probs),
             np.array(columns.rewards),
             np.array(columns.dones),
             list(columns.infos),  # type: ignore[arg-type]
+            list(columns.timeouts),  # type: ignore[arg-type]
         )
 
 
@@ -164,12 +177,14 @@ def _pack(policy: ActorCriticPolicy) -> bytes:
     return file.getvalue()
 
 
-def play_in_workers(env: VecEnv, policy: ActorCriticPolicy, quota: Quota, noise: Noise, masked: bool) -> Iterator[Step]:
+def play_in_workers(
+    env: VecEnv, policy: ActorCriticPolicy, quota: Quota, noise: Noise, masked: bool, weights: Weights
+) -> Iterator[Step]:
     """One round trip, and then the steps as if the environments had taken them together. One that has stopped stands still."""
     transposed = isinstance(env, VecTransposeImage) and not env.skip
-    order = Order(
-        _pack(policy), quota, episode_shares(quota, env.num_envs), noise.seed(), noise.correlation, masked, transposed
-    )
+    with holding(weights()):
+        packed = _pack(policy)
+    order = Order(packed, quota, episode_shares(quota, env.num_envs), noise.seed(), noise.max_hold, masked, transposed)
     segments: list[Segment] = ray_env_in(env)._play(order)
     length = max(len(segment.dones) for segment in segments)
 
@@ -183,16 +198,31 @@ def play_in_workers(env: VecEnv, policy: ActorCriticPolicy, quota: Quota, noise:
 
     columns = Segment(*zip(*segments, strict=True))  # type: ignore[arg-type]
     obs = map_obs(lambda *parts: joined(length + 1, *parts), *columns.obs)
-    ages, actions, rewards, dones = (
-        joined(length, *part) for part in (columns.ages, columns.actions, columns.rewards, columns.dones)
+    ages, actions, log_probs, rewards, dones = (
+        joined(length, *part) for part in (columns.ages, columns.actions, columns.log_probs, columns.rewards, columns.dones)
     )
-    masks = joined(length, *columns.masks) if masked else [None] * length  # type: ignore[misc]
+    masks: Any = joined(length + 1, *columns.masks) if masked else [None] * (length + 1)  # type: ignore[misc]
+    memory = memory_in(policy.observation_space)
     for t in range(length):
         infos: list[dict[str, Any]] = [{} for _ in range(env.num_envs)]
         moving = [segment for segment in segments if t < len(segment.dones)]
         for segment in moving:
             infos[segment.envs] = segment.infos[t]
+        timeouts = {segment.envs.start + index: last for segment in moving for index, last in segment.timeouts[t].items()}
         before, after = (map_obs(lambda x, row=row: x[row], obs) for row in (t, t + 1))
-        n_stepped = sum(len(segment.infos[t]) for segment in moving)
-        clipped = to_env_actions(policy, actions[t])
-        yield Step(before, ages[t], masks[t], actions[t], clipped, after, rewards[t], dones[t], infos, n_stepped)
+        yield Step(
+            obs=before,
+            ages=ages[t],
+            action_masks=masks[t],
+            actions=actions[t],
+            clipped_actions=to_env_actions(policy, actions[t]),
+            action_log_probs=log_probs[t],
+            new_obs=after if memory is None else memory.without_traces(after),
+            next_obs=after,
+            next_masks=partial(masks.__getitem__, t + 1),
+            rewards=rewards[t],
+            dones=dones[t],
+            infos=infos,
+            timeouts=timeouts,
+            n_stepped=sum(len(segment.infos[t]) for segment in moving),
+        )

@@ -4,16 +4,13 @@ Rollouts are played with the last result, so that the critic learns of each step
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch as th
-from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
 
-from sb3_crpn.parts import Part, Settings, recalled
+from sb3_crpn.parts import Part, Settings, stored_or
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.divergence import KLMeter
@@ -22,10 +19,10 @@ EARLY_UPDATES = 6  # the newest result's share is at least this over their numbe
 MAX_TRIES = 6
 
 
-class Departure(NamedTuple):
-    """The average so far, a meter of the divergence from it, and the next result's share in the average."""
+class Average(NamedTuple):
+    """The average so far, a meter of the divergence from it, and the next result's share in it."""
 
-    start: th.Tensor
+    parameters: th.Tensor
     meter: KLMeter
     share: float
 
@@ -34,43 +31,52 @@ class Departure(NamedTuple):
 class Averaging(Part):
     """
     :param lead: From the policy's parameters to the last step's result, where the next step starts
+    :param anchor: The parameters that it leads from. A tensor that has since been loaded or edited plays as it is.
     :param count: The results so far
     """
 
+    KIND = "averaging"
+
     lead: th.Tensor | None = None
+    anchor: th.Tensor | None = None
     count: int = 0
 
     def _share(self, now: Settings) -> float:
         """The next result's. A test of stationarity must be of the policy that the user gets."""
         return max(1 - now.averaging, EARLY_UPDATES / (self.count + 1)) if now.epsilon is None else 1.0
 
-    def acting(self, policy: ActorCriticPolicy, now: Settings) -> Callable[[], AbstractContextManager[None]]:
-        """Makes contexts in which the policy is the last result."""
-        if self.lead is None or self._share(now) >= 1:
-            return nullcontext
-        actor = Actor.of(policy)
-        return partial(actor.holding, actor.plus(recalled(self.lead, default=th.zeros_like(actor.vector()))))
+    def _lead(self, actor: Actor) -> th.Tensor:
+        theta = actor.vector()
+        pieces = (each.split(actor.sizes) for each in (stored_or(self.lead, 0 * theta), stored_or(self.anchor, theta), theta))
+        return th.cat([lead * th.equal(anchor, own) for lead, anchor, own in zip(*pieces, strict=True)])
 
-    def go_ahead(self, actor: Actor, steps: Batch, now: Settings) -> Departure | None:
+    def has_lead(self, now: Settings) -> bool:
+        return self.lead is not None and self._share(now) < 1
+
+    def latest_weights(self, actor: Actor) -> dict[nn.Parameter, th.Tensor]:
+        """Those of the last result."""
+        return actor.plus(self._lead(actor))
+
+    def move_to_latest(self, actor: Actor, steps: Batch, now: Settings) -> Average | None:
         """Put the policy at the last result. None means that this update's result is to stand as it is."""
-        share, lead, self.lead = self._share(now), self.lead, None
-        self.count += 1
+        share, lead = self._share(now), self._lead(actor)
+        self.lead, self.anchor, self.count = None, None, self.count + 1
         if share >= 1:
             return None
-        departure = Departure(actor.vector(), KLMeter(actor, steps), share)
-        actor.move(recalled(lead, default=th.zeros_like(departure.start)))
-        return departure
+        average = Average(actor.vector(), KLMeter(actor, steps), share)
+        actor.move(lead)
+        return average
 
-    def fall_back(self, actor: Actor, departure: Departure, limit: float) -> float:
+    def move_to_average(self, actor: Actor, average: Average, limit: float) -> float:
         """From the step's result to the new average. Gives its divergence from the old one."""
-        start, meter, share = departure
+        start, meter, share = average
         whole = actor.vector() - start
         actor.move(-whole)
         # A limit that has fallen, as when the replay is lost, shortens a lead that was gained under the old one
         for _ in range(MAX_TRIES):
             if (kl := meter.after(share * whole)) < limit:
                 actor.move(share * whole)
-                self.lead = (1 - share) * whole
+                self.lead, self.anchor = (1 - share) * whole, actor.vector()
                 return kl
             whole *= max(0.8 * math.sqrt(limit / kl), 0.01)
         return meter.so_far()

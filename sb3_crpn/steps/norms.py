@@ -3,13 +3,13 @@ The norm of the cubic term, as a change of variables ``s = W y``: solvers see ``
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch as th
 from torch import nn
 
 from sb3_crpn.estimators.base import Estimate
-from sb3_crpn.parts import Part, Settings, averaged
+from sb3_crpn.parts import Part, Settings, moving_average
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import Rescaled, plain_class
 from sb3_crpn.policies.scaling import scaling_of
@@ -76,16 +76,25 @@ class _KroneckerCoordinates(Coordinates):
         return self._rotate(th.randn_like(like), into_eigenbasis=True)
 
 
+class Norm(Protocol):
+    """A ``Part`` that is built without arguments."""
+
+    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
+        """For one update."""
+
+
 @dataclass
 class EuclideanNorm(Part):
-    """The paper's norm, and what every norm does: it gives the coordinates for one update."""
+    """The paper's norm."""
+
+    KIND = "euclidean"
 
     def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
         return Coordinates()
 
 
 @dataclass
-class FisherNorm(EuclideanNorm):
+class FisherNorm(Part):
     """
     ``W W^T`` is the inverse of the damped Fisher matrix, so ``|y|^2 / 2`` is of the order of the step's KL divergence.
     Linear and convolutional layers get a Kronecker-factored block (Martens and Grosse, 2015), and all other
@@ -95,11 +104,13 @@ class FisherNorm(EuclideanNorm):
         may take to be free, and a step along them wrecks the policy.
     """
 
+    KIND = "fisher"
+
     factors: dict[str, th.Tensor] = field(default_factory=dict)
 
     def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
         def average(name: str, factor: th.Tensor) -> th.Tensor:
-            self.factors[name] = averaged(self.factors.get(name), factor, now.momentum)
+            self.factors[name] = moving_average(self.factors.get(name), factor, now.momentum)
             return self.factors[name]
 
         positions = th.arange(sum(actor.sizes), device=actor.policy.device).split(actor.sizes)
@@ -127,7 +138,7 @@ class FisherNorm(EuclideanNorm):
         return _KroneckerCoordinates(blocks, (eigenvalues + damping.overall).rsqrt())
 
 
-NORMS = {"euclidean": EuclideanNorm, "fisher": FisherNorm}
+NORMS: dict[str, type[Norm]] = {"euclidean": EuclideanNorm, "fisher": FisherNorm}
 
 
 def _kronecker_factors(actor: Actor, sample: Batch) -> tuple[th.Tensor, dict[str, tuple[Any, th.Tensor, th.Tensor]]]:
@@ -188,8 +199,8 @@ def _eigen(factor: th.Tensor) -> tuple[th.Tensor, th.Tensor | None]:
         return factor, None
     # Constant inputs give exactly zero rows, on which LAPACK's float32 iteration can fail
     jitter = 1e-6 * factor.diagonal().mean() * th.eye(len(factor), device=factor.device)
-    values, vectors = th.linalg.eigh(factor + jitter)
-    return values.clamp(min=0), vectors
+    values, vectors = th.linalg.eigh((factor + jitter).cpu())  # not every device has it
+    return values.clamp(min=0).to(factor), vectors.to(factor)
 
 
 def _diagonal(log_prob: th.Tensor, parameters: list[nn.Parameter]) -> th.Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch as th
 
-from sb3_crpn.parts import Part, recalled
+from sb3_crpn.parts import Part, stored_or
 from sb3_crpn.steps.norms import Coordinates
 
 GAIN = 0.5
@@ -23,6 +23,8 @@ class Pace(Part):
     :param peak_spread: The advantages' largest spread, fading
     """
 
+    KIND = "pace"
+
     share: float = 1.0
     direction: th.Tensor | None = None
     peak_spread: float = 0.0
@@ -32,7 +34,7 @@ class Pace(Part):
         The share rises while a fresh gradient still points along the last steps,
         and falls once the two are unrelated: steps of that size then mostly add noise.
         """
-        last = recalled(self.direction, default=th.zeros_like(gradient))
+        last = stored_or(self.direction, default=th.zeros_like(gradient))
         if last.any() and (length := float(coordinates.to_gradient(gradient).norm())):
             cosine = min(max(-float(gradient @ last) / length, -1.0), 1.0)
             self.share = min(max(self.share * math.exp(GAIN * (cosine - WANTED_COSINE)), SLOWEST), 1.0)
@@ -42,7 +44,7 @@ class Pace(Part):
         """Small steps are judged together. A weak but lasting signal shows only in their sum, and lets the share recover."""
         kept = 1 - self.share
         self.direction = (
-            kept * recalled(self.direction, default=th.zeros_like(step)) + (1 - kept**2) ** 0.5 / (length or 1.0) * step
+            kept * stored_or(self.direction, default=th.zeros_like(step)) + (1 - kept**2) ** 0.5 / (length or 1.0) * step
         )
 
     def caution(self, spread: float) -> float:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch as th
 
 from sb3_crpn.critics.base import Signal
+from sb3_crpn.estimators.base import Accuracy
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.solvers import (
     AUTO_DENSE_SIZE,
@@ -26,8 +27,6 @@ from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.pace import Pace
 
 MAX_ALPHA_RAISES = 30
-MAX_PRODUCTS = 100
-DEAR_PRODUCTS = 3
 
 
 class Bounds(NamedTuple):
@@ -62,6 +61,8 @@ class CubicRule(Part):
     :param alpha: The last step's
     """
 
+    KIND = "rule"
+
     alpha: float = 0.0
     pace: Pace = field(default_factory=Pace)
 
@@ -69,24 +70,28 @@ class CubicRule(Part):
         """``spent`` is the divergence that the update has already caused. A lowered limit still leaves as much again."""
         if now.target_kl is None:
             return Bounds(now.alpha, math.inf)
-        floor, limit = now.alpha, now.target_kl * signal.readiness
+        floor, limit = now.alpha, now.target_kl * signal.kl_share
         if now.adaptive_kl:
             floor *= self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
             limit *= self.pace.adapt(gradient, coordinates)
         return Bounds(floor, max(limit, 2 * spent))
 
-    def propose(self, model: CubicModel, coordinates: Coordinates, bounds: Bounds, meter: KLMeter, now: Settings) -> Proposal:
-        proposal = self._solve(model, lambda solve: self._search(solve, coordinates, bounds, meter), now)
+    def propose(
+        self, model: CubicModel, coordinates: Coordinates, bounds: Bounds, meter: KLMeter, accuracy: Accuracy, now: Settings
+    ) -> Proposal:
+        proposal = self._solve(
+            model, self._solver(model, accuracy, now), lambda solve: self._search(solve, coordinates, bounds, meter), now
+        )
         if now.adaptive_kl and now.target_kl is not None:
             self.pace.remember(proposal.step, float(proposal.solution.step.norm()))
         return proposal
 
-    def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
+    def _solver(self, model: CubicModel, accuracy: Accuracy, now: Settings) -> CubicSolver:
         large = now.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
-        return _lanczos(DEAR_PRODUCTS if now.images else MAX_PRODUCTS, now) if large else get_solver(now.solver)
+        return _lanczos(accuracy, now) if large else get_solver(now.solver)
 
-    def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
-        return search(partial(self._solver(model, now).solve, model))
+    def _solve(self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
+        return search(partial(solver.solve, model))
 
     def _search(self, solve: Solve, coordinates: Coordinates, bounds: Bounds, meter: KLMeter) -> Proposal:
         """The search starts at half the last alpha."""
@@ -113,27 +118,28 @@ class CubicRule(Part):
 class BudgetedRule(CubicRule):
     """Algorithm 2's: a cheap solve, and an accurate one if that promises too little."""
 
-    def _solver(self, model: CubicModel, now: Settings) -> CubicSolver:
+    def _solver(self, model: CubicModel, accuracy: Accuracy, now: Settings) -> CubicSolver:
         if now.solver in ("auto", "lanczos"):
-            return _lanczos(now.max_products, now)
+            return _lanczos(accuracy._replace(max_products=now.max_products), now)
         if now.solver == "gradient_descent" and now.epsilon is not None:
             return GradientDescentSolver(epsilon=now.epsilon)
         return get_solver(now.solver)
 
-    def _solve(self, model: CubicModel, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
-        proposal = super()._solve(model, search, now)
+    def _solve(self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
+        proposal = super()._solve(model, solver, search, now)
         if now.epsilon is None or not _promises_little(proposal, now.epsilon):
             return proposal
-        if isinstance(solver := self._solver(model, now), GradientDescentSolver):
+        if isinstance(solver, GradientDescentSolver):
             return replace(search(partial(solver.solve_final, model)), stationary=True)
         # A small budget can miss negative curvature, so the accurate solve must agree
         proposal = search(partial(LanczosSolver().solve, model))
         return replace(proposal, stationary=_promises_little(proposal, now.epsilon))
 
 
-def _lanczos(max_products: int, now: Settings) -> CubicSolver:
+def _lanczos(accuracy: Accuracy, now: Settings) -> CubicSolver:
     """With no Hessian, a network for images is spared the Krylov bases, which would double the memory that it takes."""
-    return FlatSolver() if now.images and now.hessian is None else LanczosSolver(max_products, now.tolerance)
+    flat = now.costly_products and now.hessian is None
+    return FlatSolver() if flat else LanczosSolver(accuracy.max_products, accuracy.tolerance)
 
 
 def _promises_little(proposal: Proposal, epsilon: float) -> bool:

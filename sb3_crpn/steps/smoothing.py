@@ -7,7 +7,7 @@ from functools import partial
 import torch as th
 
 from sb3_crpn.estimators.base import Estimate
-from sb3_crpn.parts import Part, Settings, averaged, recalled
+from sb3_crpn.parts import Part, Settings, moving_average, stored_or
 from sb3_crpn.solvers.model import CubicModel, Operator
 from sb3_crpn.steps.norms import Coordinates
 
@@ -25,6 +25,8 @@ class Smoothing(Part):
     :param idle: Updates since the Hessian was last worked out
     """
 
+    KIND = "smoothing"
+
     gradient: th.Tensor | None = None
     signal: float = 0.0
     total: float = 0.0
@@ -35,10 +37,10 @@ class Smoothing(Part):
         return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0
 
     def _not_worthwhile(self, now: Settings) -> bool:
-        return now.images and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST
+        return now.costly_products and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST
 
-    def thrifty(self, now: Settings) -> Settings:
-        """Where products are dear and the trust is low, the Hessian is only measured, and only now and then."""
+    def skipping_hessian(self, now: Settings) -> Settings:
+        """Where products are costly and the trust is low, the Hessian is only measured, and only now and then."""
         if self._not_worthwhile(now):
             self.idle = (self.idle + 1) % PROBE_EVERY
             return replace(now, hessian=None) if self.idle else now
@@ -47,18 +49,17 @@ class Smoothing(Part):
     def model(self, estimate: Estimate, coordinates: Coordinates, now: Settings) -> tuple[CubicModel, float]:
         """The model in ``coordinates``, and the factor by which its Hessian is shrunk."""
 
-        def product(terms: Sequence[Operator], factor: float, vector: th.Tensor) -> th.Tensor:
-            step = coordinates.to_step(vector)
-            return coordinates.to_gradient(th.stack([term(step) for term in terms]).sum(0)) * factor
+        def product(operator: Operator, factor: float, vector: th.Tensor) -> th.Tensor:
+            return coordinates.to_gradient(operator(coordinates.to_step(vector))) * factor
 
-        trust = float(bool(estimate.hessians))
-        if estimate.hessians and now.shrink_hessian:
-            heading = coordinates.to_gradient(recalled(self.gradient, default=th.randn_like(estimate.gradient)))
-            halves = [partial(product, [half], 1.0) for half in estimate.hessians]
+        trust = float(estimate.hessian is not None)
+        if trust and now.shrink_hessian:
+            heading = coordinates.to_gradient(stored_or(self.gradient, default=th.randn_like(estimate.gradient)))
+            halves = [partial(product, half, 1.0) for half in estimate.halves]
             trust = self._trust(halves, estimate.share, probes=[heading, coordinates.noise(heading)])
             trust *= not self._not_worthwhile(now)
-        self.gradient = averaged(self.gradient, estimate.gradient, now.momentum)
-        hessian = partial(product, estimate.hessians, trust) if trust else th.zeros_like
+        self.gradient = moving_average(self.gradient, estimate.gradient, now.momentum)
+        hessian = partial(product, estimate.hessian, trust) if estimate.hessian and trust else th.zeros_like
         return CubicModel(coordinates.to_gradient(self.gradient), hessian), trust
 
     def _trust(self, halves: Sequence[Operator], share: float, probes: Sequence[th.Tensor]) -> float:

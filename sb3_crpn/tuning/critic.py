@@ -46,6 +46,7 @@ class Critic:
         kept = _kept(costs, MAX_TRIALS)
         self.keys = sorted(set().union(*(settings[index] for index in kept)))
         table = self._table([settings[index] for index in kept])
+        self.best = table[costs[kept].argmin()]
         self._conditions = _conditions(self.keys, table[whole[kept]] if whole[kept].any() else table)
         # The kernel is refitted as the study grows by a fifth, to its first trials, so that a resumed study is the same
         known = int(REFIT_GROWTH ** np.floor(np.log(len(costs)) / np.log(REFIT_GROWTH)))

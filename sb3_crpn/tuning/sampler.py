@@ -1,4 +1,4 @@
-"""The Optuna sampler, and its state in the study's storage."""
+"""The Optuna sampler."""
 
 import math
 import zlib
@@ -9,26 +9,27 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
+from optuna.samplers._base import _process_constraints_after_trial
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from sb3_crpn.solvers import CubicSolver, get_solver
 from sb3_crpn.tuning.families import Beta, Family, Softmax
-from sb3_crpn.tuning.history import PLAN_KEY, History, claims
+from sb3_crpn.tuning.history import PLAN_KEY, History, Ranges, choices_of, claims
 from sb3_crpn.tuning.spaces import key_of, n_choices, to_value
+from sb3_crpn.tuning.state import Thetas, catch_up, read_state
 from sb3_crpn.tuning.update import Draws, costs_of, cubic_step, estimate, standardized
 
 if TYPE_CHECKING:
     from sb3_crpn.tuning.critic import Critic
 
-FORMAT_VERSION = 1
-STATE_KEY = "sb3_crpn:state"
 DRAW_PREFIX = "sb3_crpn:draw:"
 STEP_DRAWS = 256
 CANDIDATES = 64
 MAX_STEPS_AT_ONCE = 16
-
-Thetas = dict[str, list[float]]
+MAX_CHOICES = 1000
+NEIGHBOURS = 64
+NEW_CHOICES_EVERY = 2  # trials
 
 
 class CubicSampler(BaseSampler):
@@ -39,21 +40,24 @@ class CubicSampler(BaseSampler):
     :param seed: With the trial's number, it decides that trial's draws. Workers may share one.
     :param critic: With "gp", a Gaussian process stands in for the objective: each trial is followed by a step on its
         predictions, and the next trial is the draw that it rates best. With None, a step follows each batch of trials, and
-        uses those alone. "auto" is "gp", unless ``batch_size``, ``alpha``, ``norm`` or ``normalize_values`` is given.
+        uses those alone. "auto" means "gp".
     :param n_startup_trials: How many trials are drawn at random; by default 5 with a critic
     :param batch_size: Without a critic, trials per update (the paper's K); by default 10
     :param alpha: The weight of the cubic term (the paper's rho). Larger is more cautious. By default 30 with a critic, else 6.
     :param norm: The norm of the cubic term: "fisher", the default, or "euclidean"
     :param normalize_values: Without a critic, standardize the objective's values in each batch, as by default
     :param solver: A solver's name, or an object with ``solve(model, alpha)``
+    :param constraints_func: As for Optuna's samplers: a finished trial is feasible if none of its values is above 0.
+        Constraints from ``trial.set_constraint`` count without it.
     """
 
     #: The published method. Its ``alpha`` depends on the objective's scale, and the paper gives none.
-    PAPER_KWARGS: ClassVar[dict[str, Any]] = dict(norm="euclidean", normalize_values=False)
+    PAPER_KWARGS: ClassVar[dict[str, Any]] = dict(critic=None, norm="euclidean", normalize_values=False)
 
-    # What a sampler that was pickled with a study in format 1 lacks
+    # What a sampler that was pickled with a study by an earlier release lacks
     _has_critic = False
     _n_startup_trials = 0
+    _constraints_func = None
 
     def __init__(
         self,
@@ -66,12 +70,14 @@ class CubicSampler(BaseSampler):
         norm: Literal["fisher", "euclidean"] | None = None,
         normalize_values: bool | None = None,
         solver: str | CubicSolver = "dense",
+        constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
     ):
         if critic not in ("auto", "gp", None):
             raise ValueError(f"critic must be 'auto', 'gp' or None, not {critic!r}")
-        if critic == "gp" and (batch_size, normalize_values) != (None, None):
+        if critic is not None and (batch_size, normalize_values) != (None, None):
             raise ValueError("batch_size and normalize_values are for critic=None. Leave them out, or pass critic=None.")
-        self._has_critic = critic == "gp" or (critic == "auto" and (batch_size, alpha, norm, normalize_values) == (None,) * 4)
+        self._has_critic = critic is not None
+        self._constraints_func = constraints_func
         self._n_startup_trials = 5 * self._has_critic if n_startup_trials is None else n_startup_trials
         self._batch_size = 10 if batch_size is None else batch_size
         self._alpha = (30.0 if self._has_critic else 6.0) if alpha is None else alpha
@@ -91,7 +97,7 @@ class CubicSampler(BaseSampler):
         self._forget()
 
     def _forget(self) -> None:
-        self._prepared: dict[Any, tuple[Thetas, dict[str, float]]] = {}
+        self._prepared: dict[Any, tuple[Thetas, dict[str, float], Ranges]] = {}
         self._history: tuple[Any, History] = None, History()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -109,10 +115,17 @@ class CubicSampler(BaseSampler):
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
         self._raise_error_if_multi_objective(study)
-        # The search's distribution is brought up to date once for each trial, whichever thread runs it
-        if (owner := _identity(study, trial)) not in self._prepared:
-            self._prepared[owner] = self._prepare(study, trial)
-        (thetas, plan), key = self._prepared[owner], key_of(param_name, param_distribution)
+        if n_choices(key := key_of(param_name, param_distribution)) > MAX_CHOICES:
+            raise ValueError(
+                f"{param_name!r} has {n_choices(key):,} choices, and CubicSampler takes at most {MAX_CHOICES:,}. Split it into "
+                "several parameters, use suggest_int if they have an order, or use Optuna's TPESampler."
+            )
+        # The distribution is brought up to date once for each trial, whichever thread runs it, and again for an edited range
+        owner = _identity(study, trial)
+        if owner not in self._prepared or self._prepared[owner][2].get(key, param_distribution) != param_distribution:
+            asked = {key_of(name, each): each for name, each in trial.distributions.items() if not each.single()}
+            self._prepared[owner] = self._prepare(study, trial, asked | {key: param_distribution})
+        thetas, plan, _ = self._prepared[owner]
         if key in plan:
             return to_value(param_distribution, plan[key])
         theta = self._theta(thetas, key)
@@ -123,6 +136,8 @@ class CubicSampler(BaseSampler):
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
         self._prepared.pop(_identity(study, trial), None)
+        if self._constraints_func is not None:
+            _process_constraints_after_trial(self._constraints_func, study, trial, state)
 
     def _rng(self, *place: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._entropy, spawn_key=place))
@@ -133,36 +148,31 @@ class CubicSampler(BaseSampler):
     def _theta(self, thetas: Thetas, key: str) -> np.ndarray:
         return np.array(thetas[key]) if key in thetas else self._family(key).initial()
 
-    def _prepare(self, study: Study, trial: FrozenTrial) -> tuple[Thetas, dict[str, float]]:
-        """The distribution for this trial, and the draws that the critic has chosen for it."""
-        state = study._storage.get_study_system_attrs(study._study_id).get(STATE_KEY)
-        state = state or dict(version=FORMAT_VERSION, seen=0, pending=[], thetas={})
-        if state["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"This study's sampler state has format {state['version']}, from a newer sb3-crpn. Upgrade sb3-crpn."
-            )
+    def _prepare(self, study: Study, trial: FrozenTrial, asked: Ranges) -> tuple[Thetas, dict[str, float], Ranges]:
+        """The distribution for this trial, the draws that the critic has chosen for it, and the ranges that both assume."""
         trials = study._storage.get_all_trials(study._study_id, deepcopy=False)
         finished = [each for each in trials if each.state.is_finished() and each.params]
+        if (remembered := self._history)[0] != _identity(study, trials[0]):
+            remembered = self._history = _identity(study, trials[0]), History()
+        (history := remembered[1]).update(finished, asked)
+        ranges = {key: each for key, each in history.ranges.items() if not history.is_dependent(key)}
+        state = read_state(study, trials, history)
         if len(finished) < self._n_startup_trials:
-            return {}, {}
+            return {}, {}, {}
         sign = -1.0 if study.direction == StudyDirection.MAXIMIZE else 1.0
         if not self._has_critic:
-            return _catch_up(study, state, trials, self._batch_size, _has_draws, partial(self._on_trials, sign=sign)), {}
+            update = partial(self._on_trials, sign=sign)
+            return catch_up(study, state, trials, self._batch_size, _has_draws, update), {}, ranges
 
         from sb3_crpn.tuning.critic import Critic
 
-        if (remembered := self._history)[0] != _identity(study, trials[0]):
-            remembered = self._history = _identity(study, trials[0]), History()
-        history = remembered[1]
         if not (finished := [each for each in finished if history.setting_of(each)]):
-            return state["thetas"], {}
+            return state["thetas"], {}, ranges
         whole = np.array([each.state == TrialState.COMPLETE for each in finished])
         critic = Critic([history.setting_of(each) for each in finished], costs_of(finished, sign), whole)
         latest = {each.number for each in finished[-MAX_STEPS_AT_ONCE:]}
-        thetas = _catch_up(
-            study, state, trials, 1, lambda each: each.number in latest, partial(self._on_critic, critic=critic)
-        )
-        return thetas, self._plan(study, trial, thetas, critic, history)
+        thetas = catch_up(study, state, trials, 1, lambda each: each.number in latest, partial(self._on_critic, critic=critic))
+        return thetas, self._plan(study, trial, thetas, critic, history), ranges
 
     def _on_trials(self, thetas: Thetas, batch: list[FrozenTrial], sign: float) -> Thetas:
         draws: dict[str, list[Draws]] = {}
@@ -194,13 +204,30 @@ class CubicSampler(BaseSampler):
             key: families[key].moved(current[key], part).tolist() for key, part in zip(current, parts, strict=True)
         }
 
+    def _neighbours(self, thetas: Thetas, critic: "Critic", rng: np.random.Generator) -> np.ndarray:
+        """The best trial, with one of its choices drawn afresh."""
+        table, rows = self._table(thetas, critic.keys, rng, NEIGHBOURS), np.arange(NEIGHBOURS)
+        sizes = np.array([n_choices(key) for key in critic.keys])
+        table = np.where(np.isnan(critic.best), table, np.where(sizes, critic.best, critic.best.clip(0, 1)))
+        columns = rng.choice(np.flatnonzero(sizes), NEIGHBOURS)
+        table[rows, columns] = rng.integers(sizes[columns])
+        return table
+
     def _plan(self, study: Study, trial: FrozenTrial, thetas: Thetas, critic: "Critic", history: History) -> dict[str, float]:
-        """The best-rated draw that is new. If the distribution has run out of those, a uniform one."""
+        """
+        The best-rated draw that is new. If the distribution has run out of those, a uniform one. A changed float makes any
+        draw new, so every other trial looks first for choices that are new together.
+        """
         storage, rng, fallback = study._storage, self._rng(trial.number, 0, 1), None
-        for source in (thetas, {}):
-            table = critic.asked_for(self._table(source, critic.keys, rng, CANDIDATES))
+        tables = [(self._table(source, critic.keys, rng, CANDIDATES), False) for source in (thetas, {})]
+        if trial.number % NEW_CHOICES_EVERY == 0 and any(map(n_choices, critic.keys)):
+            tables.insert(0, (np.vstack([tables[0][0], self._neighbours(thetas, critic, rng)]), True))
+        for table, new_choices in tables:
+            table = critic.asked_for(table)
             for row in table[critic.costs(table).argsort(kind="stable")]:
                 setting = history.on_grids(critic.keys, row)
+                if new_choices and choices_of(setting) in history.tried_choices:
+                    continue
                 fallback = fallback or setting
                 if frozenset(setting.items()) in history.tried:
                     continue
@@ -218,27 +245,3 @@ def _identity(study: Study, trial: FrozenTrial) -> tuple[Any, ...]:
 
 def _has_draws(trial: FrozenTrial) -> bool:
     return any(name.startswith(DRAW_PREFIX) for name in trial.system_attrs)
-
-
-def _catch_up(
-    study: Study,
-    state: dict[str, Any],
-    trials: list[FrozenTrial],
-    size: int,
-    usable: Callable[[FrozenTrial], bool],
-    update: Callable[[Thetas, list[FrozenTrial]], Thetas],
-) -> Thetas:
-    """
-    Apply the updates that finished trials allow. The state names the trials it has used: all those under ``seen``,
-    except ``pending``. So if two workers write at once, the trials of the lost write are used again, and only once.
-    """
-    unused = [trials[number] for number in (*state["pending"], *range(state["seen"], len(trials)))]
-    thetas, ready = state["thetas"], [trial for trial in unused if trial.state.is_finished() and usable(trial)]
-    if len(ready) < size:
-        return thetas
-    while len(ready) >= size:
-        thetas, ready = update(thetas, ready[:size]), ready[size:]
-    pending = sorted(trial.number for trial in [*ready, *(trial for trial in unused if not trial.state.is_finished())])
-    state = dict(version=FORMAT_VERSION, seen=len(trials), pending=pending, thetas=thetas)
-    study._storage.set_study_system_attr(study._study_id, STATE_KEY, state)
-    return thetas

@@ -1,12 +1,14 @@
 """From a draw to the value that Optuna hands to the objective."""
 
 import math
+from functools import cache
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import BaseTrial
 
 NUMBER = "number"
+FAR = 1e3  # in ranges: no value of an old trial lies further outside
 
 
 def key_of(name: str, distribution: BaseDistribution) -> str:
@@ -14,6 +16,7 @@ def key_of(name: str, distribution: BaseDistribution) -> str:
     return f"{len(distribution.choices) if isinstance(distribution, CategoricalDistribution) else NUMBER}:{name}"
 
 
+@cache
 def n_choices(key: str) -> int:
     """0 for a number."""
     return 0 if (kind := key.partition(":")[0]) == NUMBER else int(kind)
@@ -39,12 +42,13 @@ def to_value(distribution: BaseDistribution, draw: float) -> Any:
 
 
 def to_draw(distribution: BaseDistribution, value: Any) -> float:
-    """The inverse of ``to_value``. On a grid it gives the value's own position, which is the same for all draws of it."""
+    """The inverse of ``to_value``. On a grid it gives the value's own position, the same for all draws of it."""
     if isinstance(distribution, CategoricalDistribution):
         return distribution.to_internal_repr(value)
     assert isinstance(distribution, FloatDistribution | IntDistribution)
     start, end = _ends(distribution)
-    return ((math.log(value) if distribution.log else value) / 2 - start / 2) / (end / 2 - start / 2)
+    value = (math.log(value) if value > 0 else -math.inf) if distribution.log else value
+    return min(max((value / 2 - start / 2) / (end / 2 - start / 2), -FAR), FAR)
 
 
 def suggest_simplex(trial: BaseTrial, name: str, size: int) -> list[float]:

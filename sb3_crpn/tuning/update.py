@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from optuna.trial import FrozenTrial, TrialState
 from scipy.linalg import block_diag
+from scipy.stats import rankdata
 
 from sb3_crpn.solvers import CubicSolver, solve_cubic
 from sb3_crpn.tuning.families import Family
@@ -31,6 +32,7 @@ def costs_of(trials: Sequence[FrozenTrial], sign: float) -> np.ndarray:
     A finite cost for every trial, since leaving out the bad ones would hide the regions where trials go bad.
     A pruned trial has its last reported value, but ranks no better than the median complete one.
     A trial with no finite value ranks below all others, or above them if it is infinitely good.
+    A trial that breaks a constraint ranks below the feasible ones, and the lower the more it does.
     """
     costs = np.array([np.nan if trial.value is None else sign * trial.value for trial in trials])
     costs = np.where(np.isinf(costs), costs, costs.clip(-1e150, 1e150))  # so that squares stay finite
@@ -40,7 +42,18 @@ def costs_of(trials: Sequence[FrozenTrial], sign: float) -> np.ndarray:
     finite = costs[np.isfinite(costs)] if np.isfinite(costs).any() else np.zeros(1)
     margin = finite.std() or abs(finite[0]) or 1.0
     worst, best = finite.max() + margin, finite.min() - margin
-    return np.nan_to_num(costs, nan=worst).clip(best, worst)
+    costs, violations = np.nan_to_num(costs, nan=worst).clip(best, worst), np.array([_violation(trial) for trial in trials])
+    if (infeasible := violations > 0).any():
+        costs[infeasible] = finite.max() + margin * rankdata(violations[infeasible]) / (infeasible.sum() + 1)
+    return costs
+
+
+def _violation(trial: FrozenTrial) -> float:
+    """Optuna keeps the values of a ``constraints_func`` in a list, and each of ``set_constraint`` under a key of its own."""
+    found = (
+        value for key, value in trial.system_attrs.items() if key.partition(":")[0] == "constraints" and value is not None
+    )
+    return sum(float(np.maximum(value, 0).sum()) for value in found)
 
 
 def standardized(costs: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from contextvars import copy_context
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -59,8 +61,9 @@ def _run_script(command: str) -> None:
         "benchmark": {"subprocess.call": call_ours},
         "record_training": {"subprocess.call": call_ours},
         "push_to_hub": {"huggingface_hub.repocard.metadata_save": save_card},
-        # It takes a missing vec_normalize.pkl for an error of `requests`, which the hub's client no longer raises
-        "load_from_hub": {"requests.exceptions.HTTPError": huggingface_hub.errors.EntryNotFoundError},
+        # It takes a missing vec_normalize.pkl for an error of `requests`, which the hub's client no longer raises.
+        # An outage is another error, and must not pass for a run without normalization.
+        "load_from_hub": {"requests.exceptions.HTTPError": huggingface_hub.errors.RemoteEntryNotFoundError},
     }
     with ExitStack() as stack:
         for target, replacement in changes.get(command, {}).items():
@@ -91,10 +94,8 @@ def main() -> None:
         sys.exit(str(error))
     sys.argv[:2] = [f"sb3-crpn {command}"]
     sys.path.append("")  # as with `python train.py`, --gym-packages and wrappers may be in the current folder
-    if command in SCRIPTS:
-        _run_script(command)
-    else:
-        getattr(import_module(FUNCTIONS[command]), command)()
+    run = partial(_run_script, command) if command in SCRIPTS else getattr(import_module(FUNCTIONS[command]), command)
+    copy_context().run(run)  # so that its test environment's masks end with it
 
 
 if __name__ == "__main__":

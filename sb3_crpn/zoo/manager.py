@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,13 +16,15 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import create_test_env
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_crpn.algorithms import settings
-from sb3_crpn.algorithms.checkpoints import read_data
-from sb3_crpn.algorithms.defaults import episode_return_settings
+from sb3_crpn.migrations.studies import entries_of_study
+from sb3_crpn.policies.prediction import MASK_SOURCE
+from sb3_crpn.rollouts.masks import masks_if_any
 from sb3_crpn.tuning import CubicSampler
 from sb3_crpn.zoo import ALGORITHMS, entries
+from sb3_crpn.zoo.search_spaces import critic_of
 
 EXTRA_CHOICES = {"--sampler": "cubic", "--vec-env": "ray"}
 
@@ -45,6 +48,13 @@ def _packaged(name: str) -> Path:
     return Path(str(files("sb3_crpn.zoo.hyperparams") / name))
 
 
+def create_masking_test_env(*args: Any, **kwargs: Any) -> VecEnv:
+    """``enjoy`` and the Zoo's other scripts pass ``predict`` no masks, so it reads those of the environment that they play."""
+    env = create_test_env(*args, **kwargs)
+    MASK_SOURCE.set(partial(masks_if_any, env))
+    return env
+
+
 class Manager(ExperimentManager):
     """Leaves the Zoo's own algorithms as they are, but for the extra sampler and vector environment."""
 
@@ -61,28 +71,18 @@ class Manager(ExperimentManager):
             arguments.pop("vec_env_type", None)
         config = arguments.get("config") or ""
         if arguments["algo"] in ALGORITHMS and not Path(config).is_file():
-            packaged = _packaged(config or f"{arguments['algo'].replace('acrpn', 'crpn')}.yml")
+            packaged = _packaged(config or f"{arguments['algo']}.yml")
             arguments["config"] = str(packaged) if packaged.is_file() else config
         super().__init__(**arguments)
-        self._critic = "value" if self.algo in ("crpn", "acrpn") and self._calls_for_value_critic() else None
         self._chose_policy = bool(config) or "policy" in (self.custom_hyperparams or {})
-        if self._critic and not config:
-            self.config = str(_packaged("value_critic.yml"))
+        self._critic: str | None = None
+        if self.algo in ("crpn", "acrpn") and (trials := self._stored_trials()):
+            self._critic, entries_file = critic_of(trials[0].params), entries_of_study(trials)
+            self.config = str(_packaged(entries_file)) if entries_file and not config else self.config
         if use_ray:
             from sb3_crpn.distributed import RayVecEnv
 
             self.vec_env_class = RayVecEnv  # type: ignore[assignment]
-
-    def _calls_for_value_critic(self) -> bool:
-        """Whether the flags, the model to resume or the stored study do. They keep the entries that they were made for."""
-        given = settings.parse(self.custom_hyperparams or {})
-        if given.get("critic", "auto") != "auto":
-            return given["critic"] == "value"
-        if episode_return_settings(given) or (
-            self.continue_training and read_data(self.trained_agent).get("critic", "value") == "value"
-        ):
-            return True
-        return any("one_minus_gae_lambda" in trial.params for trial in self._stored_trials())
 
     def _stored_trials(self) -> list[FrozenTrial]:
         storage: Any = self.storage
@@ -90,7 +90,8 @@ class Manager(ExperimentManager):
             return []
         storage = JournalStorage(JournalFileBackend(storage)) if storage.endswith(".log") else storage
         known = self.study_name in optuna.get_all_study_names(storage)
-        return optuna.load_study(study_name=self.study_name, storage=storage).get_trials(deepcopy=False) if known else []
+        trials = optuna.load_study(study_name=self.study_name, storage=storage).get_trials(deepcopy=False) if known else []
+        return [trial for trial in trials if critic_of(trial.params)]
 
     def _preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> dict[str, Any]:
         """The Zoo's one call that has both the settings and an environment."""
@@ -103,6 +104,7 @@ class Manager(ExperimentManager):
     def objective(self, trial: optuna.Trial) -> float:
         if self._critic:
             trial.set_user_attr("critic", self._critic)
+            trial.set_user_attr("entries", Path(self.config).name)
         return super().objective(trial)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -5,9 +5,18 @@ from typing import Any
 from optuna import Trial
 
 
+def critic_of(sampled_params: dict[str, Any]) -> str | None:
+    """The one in whose search space a trial was drawn."""
+    if "n_critic_updates_pow" in sampled_params:
+        return "action_value"
+    return "value" if "one_minus_gae_lambda" in sampled_params else None
+
+
 def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as constructor arguments. The search is over ``n_steps``, so it overrides ``n_episodes``."""
     arguments: dict[str, Any] = {"n_episodes": None}
+    if critic := critic_of(sampled_params):
+        arguments |= dict(critic=critic, n_hessian_episodes=None)
     for name, value in sampled_params.items():
         if name.startswith("one_minus_"):
             arguments[name.removeprefix("one_minus_")] = 1 - value

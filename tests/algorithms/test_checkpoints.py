@@ -12,7 +12,8 @@ from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
-from tests.helpers import ROOT, Toy, logged, same, state_of
+from sb3_crpn.algorithms.files import replacing
+from tests.helpers import ROOT, Hook, Toy, logged, same, state_of
 
 
 def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
@@ -33,7 +34,7 @@ def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
 @pytest.mark.parametrize(("n_steps", "at_load", "expected"), [(None, {}, 256), (8, {}, 8), (None, dict(n_steps=64), 64)])
 def test_loading_with_another_number_of_environments(algorithm, n_steps, at_load, expected):
     model, file = (
-        algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps, normalize_advantage=True).learn(1),
+        algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps, discount_from_start=False).learn(1),
         io.BytesIO(),
     )
     model.save(file)
@@ -60,9 +61,10 @@ def test_ppos_weights_carry_over_but_its_file_is_not_taken_for_ours(tmp_path):
     assert model.learn(1)._n_updates == 1
 
 
-def test_a_kill_during_save_leaves_the_old_checkpoint(tmp_path):
+def test_a_kill_during_save_leaves_the_old_checkpoint_and_a_private_draft_that_the_next_save_removes(tmp_path):
     path = tmp_path / "model.zip"
     CRPN("MlpPolicy", "CartPole-v1").save(path)
+    path.chmod(0o600)
     old = path.read_bytes()
     script = f"""
 import os, signal, torch
@@ -71,7 +73,44 @@ torch.save = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
 CRPN("MlpPolicy", "CartPole-v1").save({str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
-    assert path.read_bytes() == old
+    assert path.read_bytes() == old and [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 2
+    with replacing(tmp_path / "live", ".zip"):  # as another process's
+        CRPN.load(path).save(tmp_path / "other")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["live.zip", "model.zip", "other.zip"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(
+            alpha=np.float64(9), target_kl=np.float32(0.1), gamma=np.float32(0.9), n_steps=np.int64(16), momentum=np.float64(0)
+        ),
+        dict(lr_schedule=lambda _: np.float64(1e-3)),
+    ],
+    ids=["settings", "rate"],
+)
+@pytest.mark.parametrize("critic", ["value", "action_value"])
+def test_whatever_a_callback_has_set_loads(change, critic, tmp_path):
+    model = CRPN("MlpPolicy", Toy(), n_steps=16, critic=critic).learn(
+        32, Hook(lambda callback: vars(callback.model).update(change))
+    )
+    model.policy.optimizer.param_groups[0]["lr"] = np.float64(1e-3)
+    model.alpha, model.norm = 0.0, "euclidean"  # the end of an annealing, and a change that no update has seen
+    model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="alpha must be"):
+        CRPN.load(tmp_path / "model", Toy()).learn(16)
+    assert CRPN.load(tmp_path / "model", Toy(), alpha=1).learn(16)._n_updates == 3
+
+
+@pytest.mark.parametrize("path", ["network", "experience", "actions/ceiling", "network/head.weight"])
+def test_a_renamed_entry_of_a_parts_state_is_refused(path):
+    model, (*outer, name) = CRPN("MlpPolicy", Toy()), path.split("/")
+    parameters = model.get_parameters()
+    state = parameters["_parts"]["critic"][outer[0]] if outer else parameters["_parts"]["critic"]
+    state["renamed"] = state.pop(name)
+    with pytest.raises(RuntimeError, match=name):
+        model.set_parameters(parameters)
+    model.set_parameters(parameters, exact_match=False)
 
 
 def test_a_failed_save_leaves_the_old_checkpoint_and_no_litter(algorithm, tmp_path, monkeypatch):
@@ -89,14 +128,14 @@ def test_our_own_state_is_not_pickled(algorithm, tmp_path):
     data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
     pickled = {name for name, value in data.items() if isinstance(value, dict) and ":serialized:" in value}
     sb3s = {"policy_class", "observation_space", "action_space", "_last_obs", "_last_episode_starts"}
-    assert data["_format_version"] == 2 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
+    assert data["_format_version"] == 3 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
 
 
 def test_a_newer_format_gets_a_clear_message(tmp_path):
     model = CRPN("MlpPolicy", Toy())
-    model._format_version = 3
+    model._format_version = 4
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade sb3-crpn"):
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade sb3-crpn"):
         CRPN.load(tmp_path / "model")
 
 

@@ -10,8 +10,8 @@ from tests.helpers import ROOT, Toy
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 EPISODE_RETURNS = [
     dict(n_episodes=2),
-    dict(gae_lambda="auto"),
-    dict(normalize_advantage=True),
+    dict(normalize_advantage=False),
+    dict(normalize_advantage="episode"),
     dict(hessian_trace=0.9),
     dict(discount_from_start=False),
     dict(hessian="paper"),
@@ -26,7 +26,7 @@ EPISODE_RETURNS = [
         ("SoftmaxMlpPolicy", Toy(spaces.Discrete(3)), "action-value"),
         ("MultiInputPolicy", Toy(spaces.Dict(a=spaces.Box(0, 1, (2, 2)), b=spaces.MultiDiscrete([2, 3]))), "action-value"),
         ("MultiInputPolicy", Toy(spaces.Dict(a=spaces.Box(0, 1, (2,)), b=IMAGE)), "value"),
-        ("MlpPolicy", Toy(action_space=spaces.Discrete(2)), "value"),
+        ("MlpPolicy", Toy(action_space=spaces.Discrete(2)), "action-value"),
         ("MlpPolicy", Toy(action_space=spaces.Box(-1e30, 1e30, (1,))), "value"),
     ],
 )
@@ -49,27 +49,46 @@ def test_an_argument_of_the_episode_return_estimators_keeps_them(algorithm, sett
         algorithm("MlpPolicy", Toy(), critic="action_value", **setting)
 
 
+def test_ppos_usual_arguments_keep_the_critic_and_lambda_is_that_of_its_returns():
+    def last_value(gae_lambda):
+        settings = dict(gae_lambda=gae_lambda, normalize_advantage=True, gamma=1, n_steps=256, n_critic_updates=16, seed=0)
+        model = CRPN("MlpPolicy", Toy(length=8, reward=lambda *_: 1.0), **settings).learn(256)
+        assert model.critic == "action_value"
+        return float(model._parts.critic.network.values.mean)
+
+    assert last_value(0) == pytest.approx(1) and last_value(1) > 3  # one reward, or up to eight
+
+
 def test_a_saved_model_keeps_its_critic_and_its_settings(tmp_path):
-    for settings, critic in [({}, "action_value"), (dict(gae_lambda="auto"), "value"), (dict(critic="value"), "value")]:
+    for settings, critic in [({}, "action_value"), (dict(hessian_trace=1), "value"), (dict(critic="value"), "value")]:
         model = CRPN("MlpPolicy", Toy(), **settings)
-        model.momentum, model.hessian_trace = 0.25, 0.5
+        model.momentum = 0.25
         model.save(tmp_path / "model")
         loaded = CRPN.load(tmp_path / "model")
         assert (loaded.critic, loaded.momentum, loaded.target_kl) == (critic, 0.25, model.target_kl)
 
 
-def test_many_actions_shorten_the_horizon_of_the_action_value_critic_alone(tmp_path):
-    few, many = (Toy(action_space=spaces.Box(-1, 1, (size,))) for size in (9, 10))
-    for env, settings, gamma in [(few, {}, 0.995), (many, {}, 0.99), (many, dict(critic="value"), 0.995)]:
-        model = ACRPN("MlpPolicy", env, **settings)
-        assert model.gamma == model.rollout_buffer.gamma == gamma
-    for given, gamma in [("auto", 0.995), (0.99, 0.99)]:
-        CRPN("MlpPolicy", many, gamma=given).save(tmp_path / "model")
-        assert (CRPN.load(tmp_path / "model").gamma, CRPN.load(tmp_path / "model", critic="value").gamma) == (0.99, gamma)
+def test_another_critic_at_load_brings_its_defaults_but_not_over_what_was_chosen(tmp_path):
+    model = CRPN("MlpPolicy", Toy(), batch_size=256)
+    model.momentum = 0.25
+    model.save(tmp_path / "model")
+    loaded = CRPN.load(tmp_path / "model", critic="value")
+    assert (loaded.target_kl, loaded.n_steps, loaded.batch_size, loaded.momentum) == (0.04, 1024, 256, 0.25)
+    loaded.save(tmp_path / "model")
+    assert CRPN.load(tmp_path / "model", critic="auto").target_kl == model.target_kl
 
 
-def test_a_format_1_model_keeps_the_value_critic_unless_told_otherwise():
-    path = ROOT / "tests/data/format_1/steps/defaults.zip"
-    assert CRPN.load(path).critic == "value"
-    with pytest.raises(ValueError, match="gae_lambda"):
-        CRPN.load(path, critic="action_value")
+@pytest.mark.parametrize("change", [dict(use_critic=False), dict(critic="value"), dict(n_episodes=2)], ids=str)
+def test_switching_the_critic_in_mid_run_is_an_error_that_loses_nothing(change, tmp_path):
+    model = CRPN("MlpPolicy", Toy(), n_steps=8).learn(8)
+    vars(model).update(change)
+    with pytest.raises(ValueError, match=rf"{next(iter(change))}.*CRPN.load"):
+        model.learn(8)
+    model.save(tmp_path / "model")
+    assert CRPN.load(tmp_path / "model", Toy(), n_steps=None, **change).learn(8).target_kl == 0.04
+
+
+@pytest.mark.parametrize("path", ["format_1/steps/defaults.zip", "format_2/value.zip"])
+def test_an_older_model_keeps_the_value_critic_unless_told_otherwise(path):
+    assert CRPN.load(ROOT / "tests/data" / path).critic == "value"
+    assert CRPN.load(ROOT / "tests/data" / path, critic="action_value").replay_buffer is not None

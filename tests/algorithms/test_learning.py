@@ -35,7 +35,7 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
 @pytest.fixture
 def few_states(monkeypatch):
     """For tests whose solver takes hundreds of Hessian products, each over the critic's sample of states."""
-    monkeypatch.setattr("sb3_crpn.critics.action_value.N_STATES", 128)
+    monkeypatch.setattr("sb3_crpn.critics.examples.N_STATES", 128)
 
 
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
@@ -183,10 +183,10 @@ def test_vec_normalize_and_evaluation_callbacks_work(algorithm, tmp_path):
 
 def test_a_setting_that_is_changed_between_updates_takes_effect():
     model = CRPN("MlpPolicy", "CartPole-v1", n_steps=32).learn(32)
-    model.norm, model.use_critic, model.hessian, model.alpha = "euclidean", False, None, 1e4
+    model.norm, model.hessian, model.alpha = "euclidean", None, 1e4
     (log,) = logged(model, 32)
-    assert "train/value_loss" not in log and log["train/alpha"] >= 1e4 and log["train/hessian_trust"] == 0
-    assert not model.get_parameters()["_parts"]["norm"]
+    assert log["train/alpha"] >= 1e4 and log["train/hessian_trust"] == 0
+    assert model.get_parameters()["_parts"]["norm"] == dict(kind="euclidean")
 
 
 def test_deterministic_algorithms_train(algorithm):

@@ -38,7 +38,9 @@ def test_the_noise_share_is_high_on_pure_noise_and_low_on_a_clear_signal():
 
 def test_target_kl_and_ent_coef_follow_schedules_and_the_log_shows_the_bounds():
     seen = []
-    settings = dict(n_steps=32, adaptive_kl=False, target_kl="lin_0.004", ent_coef=lambda left: seen.append(left) or 0.0)
+    settings = dict(
+        n_steps=32, critic="value", adaptive_kl=False, target_kl="lin_0.004", ent_coef=lambda left: seen.append(left) or 0.0
+    )
     logs = logged(CRPN("MlpPolicy", "CartPole-v1", alpha=0.01, seed=0, **settings), 128)
     assert [log["train/kl_limit"] for log in logs] == pytest.approx([0.003, 0.002, 0.001, 0.001]) and {0.5, 0.25} <= set(seen)
     assert all(log["train/approx_kl"] < log["train/kl_limit"] and not log["train/alpha_at_floor"] for log in logs)

@@ -19,6 +19,9 @@ SHARED = [
     (dict(n_steps=8, n_episodes=2), "n_steps and n_episodes"),
     (dict(use_sde=True), "use_sde.*correlated"),
     (dict(clip_range=0.2), "clip_range.*PPO"),
+    (dict(noise=0), "noise"),
+    (dict(memory=[0.5, 1]), "decay of memory"),
+    (dict(tau=0.005), "tau.*SAC"),
     (dict(gama=0.9), "gama.*Did you mean 'gamma'"),
 ]
 CUBIC = [
@@ -30,6 +33,10 @@ CUBIC = [
     (dict(norm="l2"), "norm"),
     (dict(n_hessian_episodes=3), "n_hessian_episodes needs n_episodes"),
     (dict(n_epochs=3), "n_epochs.*n_critic_updates"),
+    (dict(buffer_size=1000), "buffer_size.*max_replay_bytes"),
+    (dict(gradient_steps=1), "gradient_steps.*n_critic_updates"),
+    (dict(train_freq=1), "train_freq.*n_steps"),
+    (dict(learning_starts=1), "learning_starts.*target_kl"),
     (dict(solver="dense"), "4096.*lanczos"),
 ]
 CASES = [

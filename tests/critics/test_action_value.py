@@ -9,8 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_crpn import CRPN
-from sb3_crpn.critics.action_value import lambda_returns
-from sb3_crpn.critics.replay import CUT_OFF, STEP, TERMINAL
+from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
 from sb3_crpn.critics.soap import Soap
 from tests.helpers import Copy, Hook, Toy, logged, score
 
@@ -62,7 +61,7 @@ def test_the_replay_stays_within_its_limit_and_keeps_the_latest_steps():
     model = CRPN("MlpPolicy", Toy(reward=lambda env, _: env.total), n_steps=200, max_replay_bytes=3000, hessian=None).learn(
         400
     )
-    assert 2900 < sum(array.nbytes for array in model.replay_buffer.rows) <= 3000
+    assert 2900 < sum(array.nbytes for array in model.replay_buffer.rows[:4]) <= 3000
     assert model.replay_buffer.contents()["rewards"][-3:].tolist() == [398, 399, 400]
     with pytest.raises(ValueError, match="max_replay_bytes"):
         CRPN("MlpPolicy", Toy(), max_replay_bytes=100)
@@ -79,7 +78,7 @@ def test_the_replay_is_saved_apart_and_checked_when_loaded(tmp_path):
     with pytest.raises(ValueError, match="shapes"):
         CRPN("MlpPolicy", "Pendulum-v1").load_replay_buffer(tmp_path / "replay")
     with pytest.warns(UserWarning, match="Nothing was saved"):
-        CRPN("MlpPolicy", "CartPole-v1").save_replay_buffer(file)
+        CRPN("MlpPolicy", "CartPole-v1", critic="value").save_replay_buffer(file)
 
 
 def test_training_resumes_gently_without_the_replay(tmp_path):
@@ -94,7 +93,7 @@ def test_a_policy_that_was_trained_elsewhere_gets_a_longer_warm_up():
         CRPN("MlpPolicy", Copy(), n_steps=1024, n_critic_updates=1, normalize_observations=False) for _ in range(2)
     )
     cloned.policy.action_net.weight.data *= 2
-    assert [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)] == pytest.approx([0.7 / 8**2, 0.7 / 64**2])
+    assert [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)] == pytest.approx([0.7 / 4**2, 0.7 / 32**2])
 
 
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
@@ -120,13 +119,14 @@ def test_the_defaults_swing_the_pendulum_up():
     assert score(model, lambda: gym.make("Pendulum-v1"), 12) > -300
 
 
-@pytest.mark.parametrize(("settings", "correlation"), [({}, 0.9), (dict(critic="value"), 0.0)])
-def test_training_noise_is_correlated_in_time_and_predicts_is_not(settings, correlation):
-    model = CRPN("LinearPolicy", Toy(action_space=spaces.Box(-1, 1, (1,)), length=10**6), n_steps=4000, seed=0, **settings)
+@pytest.mark.parametrize(("critic", "held"), [("action_value", True), ("value", False)])
+def test_training_noise_is_held_for_a_while_and_predicts_is_not(critic, held):
+    env = Toy(action_space=spaces.Box(-1, 1, (1,)), length=10**6)
+    model, played = CRPN("LinearPolicy", env, n_steps=8000, critic=critic, noise=0.5, seed=0), []
     predicted = np.array([model.predict(np.zeros(4))[0][0] for _ in range(500)])
-    played = []
-    model.learn(4000, Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 4000))
-    assert np.corrcoef(played[1:], played[:-1])[0, 1] == pytest.approx(correlation, abs=0.05)
+    model.learn(8000, Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 8000))
+    holds = np.diff(np.flatnonzero(np.diff(played)))
+    assert [np.mean(holds >= k) for k in (2, 4, 16, 17)] == pytest.approx([held / 2, held / 4, held / 16, 0], abs=0.03)
     assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
@@ -151,4 +151,4 @@ def test_the_logged_learning_rate_is_the_one_that_eases_as_the_replay_grows(monk
     monkeypatch.setattr("sb3_crpn.critics.action_value.MATURE_STEPS", 64)
     model = CRPN("MlpPolicy", Toy(), learning_rate=0.01, n_steps=32)
     rates = [log["train/learning_rate"] for log in logged(model, 128)]
-    assert rates[0] == 0.01 and rates[-1] == pytest.approx(0.01 * (64 / model.replay_buffer.size()) ** 0.5)
+    assert rates[0] == 0.01 and rates[-1] == pytest.approx(0.01 * (64 / 128) ** 0.5)

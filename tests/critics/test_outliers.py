@@ -1,19 +1,50 @@
+import itertools
+
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 from sb3_crpn import CRPN
 from sb3_crpn.critics.outliers import RewardCeiling
-from tests.helpers import Copy, score
+from tests.helpers import Copy, act, bandits, follow, following_error, score
 
 
-def test_a_rare_prize_stands_out_the_first_time_and_counts_in_full_the_second():
-    rewards = np.append(np.full(999, -0.01), 500.0)
-    once = RewardCeiling().after(rewards)
-    assert once.clip(rewards)[-1] == pytest.approx(1.0) and once.after(rewards).clip(rewards)[-1] == 500
+def seen(*rollouts):
+    ceiling = RewardCeiling()
+    for wild in rollouts:
+        ceiling = ceiling.after(np.append(np.full(1000 - len(wild), -0.01), wild))
+    return ceiling
+
+
+def test_a_rare_prize_stands_out_at_once_and_counts_in_full_as_it_recurs():
+    assert [seen(*[[50.0]] * count).limit for count in (0, 1, 2)] == [np.inf, 0.1, 50]
     assert RewardCeiling().after(np.append(np.zeros(999), 500.0)).limit == np.inf
 
 
-@pytest.mark.parametrize("settings", [{}, dict(gae_lambda=0.9), dict(use_critic=False)])
+def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():
+    quiet = [[]] * 12
+    assert seen([50.0], [50.0], *quiet).limit == 0.1 and seen([50.0], [50.0], *quiet, [50.0]).limit == 50
+    assert seen([50.0] * 8, *quiet).limit == np.inf
+    assert seen([50.0], [50.0], *quiet).has_fallen_from(seen([50.0], [50.0])) and not seen([1e9]).has_fallen_from(seen([]))
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["loss", "prize"])
+def test_a_rare_event_counts_for_its_expectation(sign):
+    """Of an action u in 0 to 1, the usual reward is u and the mean -3 u, or both their opposites."""
+    env = bandits(
+        lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.04 * action[0])), actions=Box(0, 1, (1,))
+    )
+    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(10_240)).mean() == pytest.approx(sign < 0, abs=0.15)
+
+
+@pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 6144), ((100, 700), 1e4, 14_336)])
+def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
+    clock = itertools.count()
+    env = bandits(lambda *args: size if next(clock) in times else follow(*args))
+    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(steps)) < 0.1
+
+
+@pytest.mark.parametrize("settings", [{}, dict(critic="value"), dict(use_critic=False)])
 @pytest.mark.parametrize(("when", "size"), [(10, 1e6), (600, -1e30)])
 def test_one_outlying_reward_does_not_hold_learning_back(settings, when, size):
     class Glitch(Copy):

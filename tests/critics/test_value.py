@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import CRPN
+from sb3_crpn.algorithms.recipes import CRITICS
 from sb3_crpn.critics.value import critic_targets
 from sb3_crpn.rollouts.batch import in_time_order
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
@@ -29,7 +30,7 @@ def test_targets_are_sb3s_returns_at_the_longer_lambda(gae_lambda, critic_lambda
 
 
 def test_the_rate_falls_within_each_update_and_starts_afresh():
-    model = CRPN("MlpPolicy", "CartPole-v1", learning_rate=0.004, n_steps=32, n_critic_updates=4, seed=0)
+    model = CRPN("MlpPolicy", "CartPole-v1", learning_rate=0.004, n_steps=32, critic="value", n_critic_updates=4, seed=0)
     rates = []
     model.policy.optimizer.register_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"]))
     model.learn(64)
@@ -37,14 +38,15 @@ def test_the_rate_falls_within_each_update_and_starts_afresh():
 
 
 @pytest.mark.parametrize("truncate", [False, True])
-def test_the_step_uses_the_advantages_of_the_mean_of_the_old_and_new_critic(truncate):
+def test_the_step_uses_the_advantages_of_the_mean_of_the_old_and_new_critic(truncate, monkeypatch):
     env = make_vec_env(lambda: Toy(length=7, truncate=truncate), 3)
     settings = dict(gamma=0.9, gae_lambda=0.8, normalize_advantage=False, normalize_observations=False)
     model = CRPN("MlpPolicy", env, n_steps=10, seed=0, **settings).learn(30)
     old, steps, used = CRPN("MlpPolicy", env, **settings).policy, [], []
     old.load_state_dict(model.policy.state_dict())
-    estimate = model._parts.estimator.estimate
-    model._parts.estimator.estimate = lambda *args: used.append(-args[1].steps.weights) or estimate(*args)
+    method = CRITICS["value"]
+    spy = method._replace(estimator=lambda *args: used.append(-args[1].steps.weights) or method.estimator(*args))
+    monkeypatch.setitem(CRITICS, "value", spy)
 
     def keep(callback):
         found = callback.locals
@@ -66,7 +68,7 @@ def test_the_step_uses_the_advantages_of_the_mean_of_the_old_and_new_critic(trun
 def test_a_change_of_scale_leaves_the_values_as_they_were():
     scale, obs = [1.0], th.randn(5, 4)
     env = Toy(reward=lambda env, action: scale[0] * env.age)
-    model = CRPN("MlpPolicy", env, n_steps=64, gae_lambda=0.9, normalize_observations=False, device="cpu").learn(256)
+    model = CRPN("MlpPolicy", env, n_steps=64, critic="value", normalize_observations=False, device="cpu").learn(256)
     before, scale[0], model.lr_schedule = model.policy.predict_values(obs), 20.0, lambda _: 1e-12
     old_std = float(model.policy.unit_scaling.values.std)
     assert th.allclose(model.learn(128).policy.predict_values(obs), before, rtol=1e-3)

@@ -9,9 +9,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE, evaluate_stationarity, solve_cubic
 from sb3_crpn.critics.base import Signal
-from sb3_crpn.estimators import derivatives
+from sb3_crpn.estimators import derivatives, score
 from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, paper_coefficients, policy_gradient
-from sb3_crpn.estimators.score import ScoreEstimator
 from sb3_crpn.rollouts import batch as batch_module
 from tests.helpers import (
     MDPS,
@@ -143,7 +142,7 @@ def test_an_episode_that_is_cut_between_the_halves_counts_once():
     actor = model._find_actor(rollout.steps)
     for in_halves in (False, True):
         now = replace(model._settings(), shrink_hessian=in_halves)
-        terms = ScoreEstimator().estimate(actor, Signal(rollout.steps, 1.0), rollout, now).hessians
+        terms = score.estimate(actor, Signal(rollout.steps, 1.0), rollout, now).halves
         matrices.append(sum(dense(term, actor.vector()) for term in terms))
     assert len(terms) == 2 and th.allclose(*matrices, atol=1e-4)
 

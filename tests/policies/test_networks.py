@@ -10,7 +10,8 @@ from torch import nn
 
 from sb3_crpn import ACRPN, CRPN
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.acting import Noise, is_plain_mlp, make_sampler
+from sb3_crpn.rollouts.acting import Sampler, is_plain_mlp
+from sb3_crpn.rollouts.noise import Noise
 from tests.helpers import Hook, Toy, actor_vector, logged
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -56,6 +57,28 @@ class OnceOnly(th.autograd.Function):
         return gradient * ctx.saved_tensors[0].cos()
 
 
+class StoredSlope(th.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, function):
+        ctx.slope = th.func.grad(lambda x: function(x).sum())(x.detach())
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope, None
+
+
+class Twice(th.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -85,6 +108,8 @@ def changed_by_training(model, steps=96):
         lambda: nn.Dropout(0.5),
         lambda: nn.BatchNorm1d(8),
         lambda: nn.LayerNorm(8),
+        lambda: Apply(Twice.apply),
+        lambda: Apply(lambda x: StoredSlope.apply(x, th.relu)),  # whose curvature really is zero
     ],
 )
 def test_unusual_layers_train(algorithm, middle):
@@ -103,7 +128,13 @@ def test_rollout_and_update_see_the_same_function_under_dropout(algorithm):
 
 @pytest.mark.parametrize("algorithm", [CRPN, ACRPN])
 @pytest.mark.parametrize(
-    ("function", "name"), [(OnceOnly.apply, "OnceOnly"), (lambda x: th.cdist(x, th.eye(8).to(x), p=1), "cdist")]
+    ("function", "name"),
+    [
+        (OnceOnly.apply, "OnceOnly"),
+        (lambda x: StoredSlope.apply(x, th.tanh), "StoredSlope"),
+        (lambda x: StoredSlope.apply(x, nn.functional.elu), "StoredSlope"),
+        (lambda x: th.cdist(x, th.eye(8).to(x), p=1), "cdist"),
+    ],
 )
 def test_an_operation_with_no_second_derivative_is_named_with_a_way_out(algorithm, function, name):
     with pytest.raises(ValueError, match=f"{name}.*hessian=None"):
@@ -175,12 +206,14 @@ def test_a_policy_saved_alone_or_copied_keeps_its_scaling(policy, tmp_path):
     assert all(np.array_equal(each.predict(obs, deterministic=True)[0], expected) for each in copies)
 
 
-@pytest.mark.parametrize("action_space", [spaces.Box(2, 8, (2,)), spaces.Discrete(3)])
+@pytest.mark.parametrize(
+    "action_space", [spaces.Box(2, 8, (2,)), spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]
+)
 def test_the_fast_sampler_draws_from_the_policys_distribution(action_space):
     policy = CRPN("MlpPolicy", Toy(spaces.Box(5, 9, (4,)), action_space), n_steps=64, seed=0, device="cpu").learn(512).policy
     obs = np.tile(np.float32([5, 9, 6, 80]), (40_000, 1))
     fast, reference = (
-        make_sampler(policy, Noise(np.random.default_rng(0)))(obs, None),
+        Sampler(policy, Noise(np.random.default_rng(0)))(obs, None)[0],
         policy.get_distribution(th.as_tensor(obs)).sample().detach().numpy(),
     )
     assert is_plain_mlp(policy)
@@ -208,7 +241,7 @@ def test_a_policy_that_overrides_what_ppo_calls_is_obeyed(algorithm):
 def test_initial_actions_fit_the_range_unless_the_noise_is_given():
     env = Toy(action_space=spaces.Box(np.float32([0, -100]), np.float32([1, 100])))
     for policy_kwargs, std in [({}, [0.25, 50]), (dict(log_std_init=0.0), [1, 1])]:
-        policy = CRPN("MlpPolicy", env, policy_kwargs=policy_kwargs, device="cpu").policy
+        policy = CRPN("MlpPolicy", env, policy_kwargs=policy_kwargs, critic="value", device="cpu").policy
         normal = policy.get_distribution(th.zeros(1, 4)).distribution
         assert normal.mean[0].tolist() == [0.5, 0] and normal.stddev[0].tolist() == pytest.approx(std)
 

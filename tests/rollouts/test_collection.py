@@ -22,8 +22,12 @@ class Stamped(Toy):
 
 
 def test_default_batch_is_shared_among_environments(algorithm):
-    assert [algorithm("MlpPolicy", make_vec_env("CartPole-v1", n)).n_steps for n in (1, 8, 100)] == [1024, 128, 16]
-    assert [CRPN("MlpPolicy", make_vec_env(Toy, n)).n_steps for n in (1, 8, 100)] == [512, 64, 8]
+    assert [algorithm("MlpPolicy", make_vec_env(Toy, n), discount_from_start=False).n_steps for n in (1, 8, 100)] == [
+        1024,
+        128,
+        16,
+    ]
+    assert [CRPN("MlpPolicy", make_vec_env(Toy, n)).n_steps for n in (1, 8, 100)] == [256, 32, 8]
 
 
 def test_buffer_matches_sb3s_own_computation():

@@ -41,7 +41,7 @@ def test_a_masked_action_is_never_sent(algorithm, space, policy, sampling, tmp_p
 
 
 def test_action_masker_is_obeyed_and_one_observation_gives_one_action():
-    env = ActionMasker(Toy(action_space=spaces.Discrete(3)), lambda _: [0, 0, 1])
+    env = ActionMasker(Toy(action_space=spaces.Discrete(3)), lambda _: [0, 0, 7])
     model = CRPN("MlpPolicy", env, n_steps=16).learn(16)
     assert (model.rollout_buffer.actions == 2).all() and not model.rollout_buffer.log_probs.any()
     assert [each.predict(np.zeros(4), action_masks=[0, 1, 0])[0].tolist() for each in (model, model.policy)] == [1, 1]
@@ -98,7 +98,8 @@ def test_a_mask_with_no_legal_action_names_its_environment():
 @pytest.mark.parametrize(
     ("space", "mask"),
     [
-        (spaces.Discrete(3), [0, 1, 2]),
+        (spaces.Discrete(3), [0, 2]),
+        (spaces.Discrete(3), [0, -np.inf, 0]),
         (spaces.Discrete(3), dict(legal=[1])),
         (spaces.MultiDiscrete([2, 3]), [[1, 1], [1, 0, 1]]),
         (spaces.MultiBinary(3), [1, 0, 1]),

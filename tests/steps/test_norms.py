@@ -22,7 +22,9 @@ def fisher_norm(policy, env, n_steps, **kwargs):
     return (
         actor,
         batch,
-        FisherNorm().coordinates(actor, Estimate(actor.vector(), batch, [], 1.0, score.DAMPING), model._settings()),
+        FisherNorm().coordinates(
+            actor, Estimate(actor.vector(), batch, None, [], 1.0, score.DAMPING, None), model._settings()
+        ),
     )
 
 

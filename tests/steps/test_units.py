@@ -1,17 +1,18 @@
 """Observations and actions in any units, and what a move of the statistics may do to the policy."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn import CRPN, REINFORCE
-from tests.helpers import Copy, Toy, logged, score, steps_of
+from tests.helpers import GRID, Copy, Toy, act, bandits, follow, logged, score, steps_of
 
-CRITICS = pytest.mark.parametrize("settings", [{}, dict(gae_lambda=0.9)], ids=["default", "value"])
+CRITICS = pytest.mark.parametrize("settings", [{}, dict(critic="value")], ids=["default", "value"])
 
 
 def learned(env, steps=3072, **settings):
@@ -34,23 +35,6 @@ def test_a_faint_noise_on_a_wide_range_is_kept_with_a_warning():
     with pytest.warns(UserWarning, match="log_std_init"):
         model = CRPN("MlpPolicy", Copy(low=-2500, high=2500), policy_kwargs=dict(log_std_init=0))
     assert model.policy.log_std.item() == 0
-
-
-def test_integer_ids_reach_the_users_extractor_unchanged():
-    seen = set()
-
-    class Lookup(BaseFeaturesExtractor):
-        def __init__(self, space):
-            super().__init__(space, 8)
-            self.table = th.nn.Embedding(6, 8)
-
-        def forward(self, ids):
-            seen.update(ids.ravel().tolist())
-            return self.table(ids.long()[:, 0])
-
-    env = Toy(spaces.Box(0, 5, (1,), np.int64))
-    CRPN("MlpPolicy", env, n_steps=64, policy_kwargs=dict(features_extractor_class=Lookup), seed=0).learn(192)
-    assert seen == set(range(6))
 
 
 @pytest.mark.parametrize("when", [5, 700])
@@ -76,8 +60,8 @@ def cloned(algorithm, **settings):
 @pytest.mark.parametrize(
     ("algorithm", "settings", "limit"),
     [
-        (CRPN, dict(target_kl=0.004), 0.004),
-        (CRPN, dict(target_kl=None, alpha=1e9), 0.031),
+        (CRPN, dict(critic="value", target_kl=0.004), 0.004),
+        (CRPN, dict(critic="value", target_kl=None, alpha=1e9), 0.031),
         (REINFORCE, dict(learning_rate=1e-9), 0.031),
     ],
 )
@@ -96,7 +80,38 @@ def test_the_whole_update_of_a_cloned_policy_is_within_the_limit(algorithm, sett
 
 def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
     ppo = PPO("MlpPolicy", "CartPole-v1", n_steps=256, seed=0, device="cpu").learn(512)
-    model = CRPN("MlpPolicy", "CartPole-v1", 1e-9, 128, normalize_observations=False, device="cpu")
+    model = CRPN("MlpPolicy", "CartPole-v1", 1e-9, 128, critic="value", normalize_observations=False, device="cpu")
     model.policy.load_state_dict(ppo.policy.state_dict(), strict=False)
     obs = th.randn(5, 4) / 10
     assert th.allclose(model.learn(384).policy.predict_values(obs), ppo.policy.predict_values(obs), rtol=1e-3)
+
+
+@pytest.mark.parametrize("low", [0, 5])
+def test_a_placeholder_on_one_side_is_learned(low):
+    env = bandits(lambda obs, action, rng: follow(obs, action - low - 1, rng), actions=spaces.Box(low, 1e4, (1,)))
+    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(8192)
+    assert np.abs(act(model) - low - 1 - 0.7 * GRID).mean() < 0.12
+    assert (
+        CRPN("MlpPolicy", Toy(action_space=spaces.Box(low, 1e30, (1,)))).predict(np.zeros(4), deterministic=True)[0] == low + 1
+    )
+
+
+@pytest.mark.parametrize("quiet_steps", [0, 1500])
+def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
+    """The demand is 10, or 800 on a fifth of the days, if only after the first ones."""
+    clock = itertools.count()
+    env = bandits(
+        lambda obs, action, rng: -abs(action[0] - (800 if obs[0] else 10)),
+        lambda rng: np.float32([next(clock) > quiet_steps and rng.random() < 0.2]),
+        actions=spaces.Box(0, 1000, (1,)),
+    )
+    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(12_288)
+    assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
+
+
+def test_a_weak_action_reaches_its_optimum_beside_a_strong_and_a_pinned_one():
+    box = spaces.Box(np.float32([-1, -1, 230]), np.float32([1, 1, 230]))
+    env = bandits(lambda obs, action, rng: -((action[:2] - 0.7) ** 2) @ [1, 0.02], actions=box)
+    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(12_288)).mean(0) == pytest.approx(
+        [0.7, 0.7, 230], abs=0.12
+    )

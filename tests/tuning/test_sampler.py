@@ -17,7 +17,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sb3_crpn.tuning import CubicSampler, suggest_simplex
 from sb3_crpn.tuning.critic import Critic
 from sb3_crpn.tuning.families import Beta, Softmax
-from sb3_crpn.tuning.sampler import DRAW_PREFIX, STATE_KEY
+from sb3_crpn.tuning.sampler import DRAW_PREFIX
+from sb3_crpn.tuning.state import STATE_KEY
 from sb3_crpn.tuning.update import Draws, costs_of, estimate
 from tests.helpers import ROOT
 
@@ -28,7 +29,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalW
 class TestOptunasOwnCases(
     pytest_samplers.BasicSamplerTestCase, pytest_samplers.RelativeSamplerTestCase, pytest_samplers.SingleOnlySamplerTestCase
 ):
-    @pytest.fixture(params=[dict(n_startup_trials=1), dict(batch_size=3), dict(batch_size=3, **CubicSampler.PAPER_KWARGS)])
+    @pytest.fixture(
+        params=[dict(n_startup_trials=1), dict(batch_size=3, critic=None), dict(batch_size=3, **CubicSampler.PAPER_KWARGS)]
+    )
     def sampler(self, request):
         return lambda: CubicSampler(seed=0, **request.param)
 
@@ -211,10 +214,72 @@ def test_a_newer_state_and_bad_settings_are_refused():
             CubicSampler(**{name: value})
 
 
-@pytest.mark.parametrize("setting", [dict(batch_size=10), dict(alpha=6), dict(norm="fisher"), dict(normalize_values=True)])
-def test_a_step_setting_keeps_the_sampler_without_a_critic(setting):
-    plain, kept = run(bowl, 22), run(bowl, 22, critic="auto", **setting)
-    assert [trial.params for trial in kept.trials] == [trial.params for trial in plain.trials]
+def test_only_critic_none_turns_the_critic_off():
+    plain, spelt_out = run(bowl, 9, critic="auto"), run(bowl, 9, critic="auto", alpha=30, norm="fisher")
+    assert [trial.params for trial in spelt_out.trials] == [trial.params for trial in plain.trials]
+    for setting in (dict(batch_size=10), dict(normalize_values=True)):
+        with pytest.raises(ValueError, match="critic=None"):
+            CubicSampler(**setting)
+
+
+@pytest.mark.parametrize(("critic", "trials"), [("gp", 20), (None, 60)])
+@pytest.mark.parametrize(
+    "second", [dict(low=0, high=10), dict(low=0.85, high=1.5), dict(low=1e-3, high=1e3, log=True)], ids=str
+)
+def test_an_edited_range_keeps_what_was_learned_about_the_values(critic, trials, second):
+    study = run(lambda trial: abs(trial.suggest_float("x", 0, 1) - 0.9), trials, critic=critic)
+    study.sampler = CubicSampler(seed=0, critic=critic)
+    study.optimize(lambda trial: abs(trial.suggest_float("x", **second) - 0.9), 10)
+    assert np.median([trial.value for trial in study.trials[trials:]]) < 0.1
+
+
+@pytest.mark.parametrize(("critic", "trials"), [("gp", 30), (None, 80)])
+def test_a_range_that_depends_on_another_parameter_is_searched_by_position(critic, trials):
+    def objective(trial):
+        return abs(trial.suggest_float("x", 0, high := trial.suggest_float("high", 1, 100, log=True)) / high - 0.8)
+
+    assert np.median([trial.value for trial in run(objective, trials, critic=critic).trials[-10:]]) < 0.08
+
+
+@pytest.mark.parametrize(("critic", "trials"), [("gp", 40), (None, 80)])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_constraints_steer_the_search(critic, trials, by_function):
+    def objective(trial):
+        total = trial.suggest_float("x", 0, 1) + trial.suggest_float("y", 0, 1)
+        if not by_function:
+            trial.set_constraint("budget", total - 0.6)
+        return total
+
+    function = (lambda trial: [sum(trial.params.values()) - 0.6]) if by_function else None
+    study = run(objective, trials, "maximize", critic=critic, constraints_func=function)
+    assert np.mean([trial.value <= 0.6 for trial in study.trials[-20:]]) > 0.3 and 0.57 < study.best_value <= 0.6
+
+
+def test_choices_are_still_tried_while_floats_are_polished():
+    def objective(trial):
+        return sum(trial.suggest_categorical(f"c{i}", range(4)) for i in range(5)) + trial.suggest_float("x", -2, 3) ** 2
+
+    assert len({tuple(trial.params.values())[:5] for trial in run(objective, 60, critic="gp").trials[40:]}) >= 8
+
+
+def test_too_many_choices_are_refused_at_once():
+    with pytest.raises(ValueError, match=r"5,000 choices.*suggest_int"):
+        run(lambda trial: trial.suggest_categorical("word", range(5000)), 1)
+
+
+def test_a_study_and_a_pickled_sampler_of_the_last_release_go_on(tmp_path):
+    def objective(trial):
+        return (
+            (trial.suggest_float("x", 0, 1) - 0.3) ** 2
+            + trial.suggest_categorical("c", [0, 1, 2])
+            + trial.suggest_int("k", 1, 9) / 10
+        )
+
+    (tmp_path / "study.log").write_bytes((ROOT / "tests/data/format_2/study.log").read_bytes())
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
+    sampler = pickle.loads((ROOT / "tests/data/format_2/sampler.pkl").read_bytes())
+    (study := optuna.load_study(study_name="stored", storage=storage, sampler=sampler)).optimize(objective, 15)
+    assert state(study)["seen"] == 25 and study.best_value < 0.11
 
 
 def test_the_critic_needs_few_trials_in_either_direction():

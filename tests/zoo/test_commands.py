@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import gymnasium as gym
 import huggingface_hub.errors
@@ -14,7 +15,7 @@ from stable_baselines3 import PPO
 from sb3_crpn import CRPN
 from sb3_crpn.zoo import ALGORITHMS, cli
 from sb3_crpn.zoo.entries import ZOO_KEYS
-from tests.helpers import ROOT, Toy
+from tests.helpers import ROOT, Masked, Toy
 
 IMAGE = gym.spaces.Box(0, 255, (1, 36, 36), "uint8")
 RUN = "logs/crpn/CartPole-v1_{}/CartPole-v1.zip"
@@ -48,7 +49,7 @@ def test_train_resume_and_enjoy(zoo, algo):
 
 
 def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
-    text = "CartPole-v1:\n policy: MlpPolicy\n n_timesteps: 2e2\n n_envs: 1e0\n n_steps: 1e2\n alpha: lin_1e4\n target_kl: 1e-2\n learning_rate: 1e-3\n"  # noqa: E501
+    text = "CartPole-v1:\n policy: MlpPolicy\n n_timesteps: 2e2\n n_envs: 1e0\n n_steps: 1e2\n alpha: lin_1e4\n target_kl: 1e-2\n learning_rate: 1e-3\n"
     (tmp_path / "mine.yml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     command = "train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml"
     zoo(command)
@@ -89,7 +90,7 @@ def test_text_in_any_place_or_letter_case_means_what_it_says(zoo, tmp_path):
         "use_sde: 'False'",
         "n_envs: null",
     ]
-    lines += ["gae_lambda: Auto", "target_kl: NONE", "normalize: 'false'", "ent_coef: lin_1e-2"]
+    lines += ["critic: Value", "gae_lambda: Auto", "target_kl: NONE", "normalize: 'false'", "ent_coef: lin_1e-2"]
     (tmp_path / "mine.yml").write_text(ENTRY + "".join(f"  {line}\n" for line in lines))
     zoo("train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml")
     model = CRPN.load(RUN.format(1))
@@ -159,9 +160,13 @@ def test_a_run_goes_to_a_stand_in_for_the_hub_and_back(zoo, tmp_path, monkeypatc
         def upload_folder(self, repo_id, folder_path, **_):
             shutil.copytree(folder_path, tmp_path / "remote" / repo_id, dirs_exist_ok=True)
 
+    outage = True
+
     def download(repo_id, filename, **_):
         if not (path := tmp_path / "remote" / repo_id / filename).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(filename)
+            if outage:
+                raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(filename, response=MagicMock())
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "HfApi", Folder)
@@ -170,6 +175,9 @@ def test_a_run_goes_to_a_stand_in_for_the_hub_and_back(zoo, tmp_path, monkeypatc
     zoo(TRAIN)
     zoo("push_to_hub --algo crpn --env CartPole-v1 -f logs -orga us --no-render")
     assert "sb3-crpn load_from_hub --algo crpn" in (tmp_path / "remote/us/crpn-CartPole-v1/README.md").read_text()
+    with pytest.raises(OSError, match="no connection"):
+        zoo("load_from_hub --algo crpn --env CartPole-v1 -f fetched -orga us")
+    outage = False
     zoo("load_from_hub --algo crpn --env CartPole-v1 -f fetched -orga us")
     assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f fetched --no-render -n 300")
 
@@ -184,10 +192,31 @@ def test_each_critic_has_its_search_space_and_a_stored_study_keeps_its_own(zoo):
     assert "n_critic_updates_pow" in new and "one_minus_gae_lambda" in old.keys() - new.keys()
 
 
-def test_a_run_that_calls_for_the_value_critic_keeps_its_tuned_entry(zoo):
-    zoo("train --algo acrpn --env Humanoid-v4 -n 8 --eval-freq -1 --hyperparams n_envs:1 n_steps:8 gae_lambda:0.7")
-    model = CRPN.load("logs/acrpn/Humanoid-v4_1/Humanoid-v4.zip")
-    assert (model.critic, model.gae_lambda, model.alpha) == ("value", 0.7, 0.3)
+def test_the_value_critics_entries_are_read_only_when_asked_for(zoo):
+    common = "train --algo acrpn --env Humanoid-v4 -n 8 --eval-freq -1 --hyperparams n_envs:1 n_steps:8"
+    zoo(f"{common} --conf-file value_critic.yml")
+    assert "value_critic.yml" not in zoo(f"{common} critic:'value' -i logs/acrpn/Humanoid-v4_1/Humanoid-v4.zip")
+    model = CRPN.load("logs/acrpn/Humanoid-v4_2/Humanoid-v4.zip")
+    assert (model.critic, model.gae_lambda, model.alpha) == ("value", 0.65, 0.3)
+
+
+def test_acrpn_has_crpns_entries_in_a_file_of_its_own():
+    crpn, acrpn = (ROOT / f"zoo_hyperparams/{name}.yml" for name in ("crpn", "acrpn"))
+    assert not acrpn.is_symlink() and acrpn.read_text() == crpn.read_text()
+
+
+def test_evaluation_search_and_enjoy_obey_masks(zoo, monkeypatch):
+    """An illegal action raises, and in a search it would prune the trial."""
+    spec = gym.envs.registration.EnvSpec("Masked-v0", lambda: Masked(gym.spaces.Discrete(4)))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    common = "--algo crpn --env Masked-v0 -f logs -n 64"
+    zoo(f"train {common} --eval-freq 32 -params n_envs:1 n_steps:32")
+    assert "Mean reward" in zoo(f"enjoy {common} --no-render --load-best")
+    search = "--optimize --n-trials 1 --n-evaluations 1 --no-optim-plots --seed 9 --storage sqlite:///s.db --study-name s"
+    zoo(f"train {common} {search} -params n_episodes:4 n_hessian_episodes:2")
+    assert optuna.load_study(study_name="s", storage="sqlite:///s.db").best_value < 0
+    with pytest.raises(ValueError, match="action_masks"):
+        CRPN.load("logs/crpn/Masked-v0_1/best_model.zip").predict([0.0] * 4)
 
 
 def test_the_replay_is_saved_and_resumed(zoo):
@@ -197,6 +226,8 @@ def test_the_replay_is_saved_and_resumed(zoo):
     model = CRPN("MlpPolicy", "Pendulum-v1")
     model.load_replay_buffer("logs/crpn/Pendulum-v1_2/replay_buffer.pkl")
     assert model.replay_buffer.size() == 66
+    with pytest.warns(UserWarning, match="replay"):
+        zoo(f"{common} critic:'value' -i logs/crpn/Pendulum-v1_1/Pendulum-v1.zip")
 
 
 def test_the_zoos_own_algorithms_keep_their_settings(zoo):
@@ -253,3 +284,15 @@ def test_a_format_1_run_folder_opens(zoo, tmp_path):
     assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f logs --no-render -n 500")
     zoo(f"{TRAIN} -i {RUN.format(1)}")
     assert CRPN.load(RUN.format(2))._n_updates == CRPN.load(RUN.format(1))._n_updates + 1
+
+
+def test_a_format_2_run_folder_and_study_go_on(zoo, tmp_path):
+    shutil.copytree(ROOT / "tests/data/format_2/zoo", tmp_path / "logs")
+    shutil.copy(ROOT / "tests/data/format_2/zoo_study.log", tmp_path)
+    common, run = "--algo crpn --env Pendulum-v1 -f logs", "logs/crpn/Pendulum-v1_{}/Pendulum-v1.zip"
+    assert "Mean reward" in zoo(f"enjoy {common} --no-render -n 200")
+    assert "Loading replay" in zoo(f"train {common} -n 8 --eval-freq -1 -i {run.format(1)}")
+    assert CRPN.load(run.format(2))._n_updates == 3
+    search = "--optimize --n-trials 1 --n-evaluations 1 --eval-episodes 1 --no-optim-plots --seed 9"
+    output = zoo(f"train {common} -n 64 {search} --storage zoo_study.log --study-name stored")
+    assert "value_critic.yml" in output and "finished trials:  2" in output

@@ -1,0 +1,134 @@
+"""Many short tasks at once, on which the defaults are tuned. Trains what benchmarks/results lacks, and prints a table."""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import trim_mean
+
+from benchmarks.compare import SEEDS, grid
+from benchmarks.jobs import RESULTS, Record, read, run_missing, select
+from benchmarks.report import N_RESAMPLES, table
+from benchmarks.tasks import DM_CONTROL
+from benchmarks.training import CHECKPOINT, train, zoo_entry
+
+
+class Task(NamedTuple):
+    """A return of ``poor``, about that of an untrained policy, scores 0, and one of ``good`` scores 1."""
+
+    steps: int
+    poor: float
+    good: float
+    n_eval: int = 10
+
+
+SUITES = {
+    "control": {
+        **dict.fromkeys(DM_CONTROL, Task(50_000, 0, 1000)),
+        "Hopper-v4": Task(50_000, 0, 3500),
+        "Walker2d-v4": Task(50_000, 0, 5000),
+        "HalfCheetah-v4": Task(50_000, 0, 10_000),
+        "Pendulum-v1": Task(20_000, -1200, -140),
+        "MountainCarContinuous-v0": Task(20_000, 0, 95),
+        "Spot": Task(24_576, 0, 6.3),
+        "Feed": Task(24_576, 0, 27),
+        "Inventory": Task(24_576, -1500, -110),
+        "Zones": Task(24_576, -700, 0),
+        "Goal": Task(24_576, -50, -9),
+    },
+    "choices": {
+        "LunarLander-v3": Task(50_000, -180, 280, 20),
+        "MountainCar-v0": Task(50_000, -200, -100, 50),
+        "Acrobot-v1": Task(30_000, -500, -70, 50),
+        "CartPole-v1": Task(20_000, 20, 500),
+        "Taxi-v4": Task(80_000, -200, 8, 100),
+        "FrozenLake8x8-v1": Task(40_000, 0, 0.9, 200),
+        "Job shop": Task(32_768, -60, -40, 200),
+        "Queues": Task(24_576, -160, -31),
+        "Breakout": Task(100_000, 0, 20, 50),
+    },
+    "memory": {
+        "CartPoleNoVel-v1": Task(30_000, 20, 500),
+        "MountainCarContinuousNoVel-v0": Task(30_000, 0, 95),
+        "PendulumNoVel-v1": Task(20_000, -1200, -140),
+        "T-maze": Task(20_000, 0, 1, 50),
+        "HopperNoVel-v5": Task(100_000, 0, 3500),
+        "Hopper-v5": Task(100_000, 0, 3500),
+        "LunarLander-v3": Task(50_000, -180, 280, 20),
+    },
+}
+#: The peers that run with the Zoo's settings for the task, and so with its number of environments
+TUNED = {"DQN": "dqn", "RecurrentPPO": "ppo_lstm", "PPO, four frames": "ppo"}
+
+
+def jobs_for(agent: str, name: str, task: Task, seeds: list[int]) -> list[Record]:
+    try:
+        entry = zoo_entry(TUNED[agent], name.replace("NoVel", "") if TUNED[agent] == "ppo" else name) if agent in TUNED else {}
+    except KeyError:
+        return []
+    return grid(
+        [agent], {name: task.steps}, seeds, entry.get("n_envs", 1), **(dict(n_eval=task.n_eval) if task.n_eval != 10 else {})
+    )
+
+
+def final_return(records: list[Record], job: Record) -> float | None:
+    """Nothing depends on a run's length, so a longer one's checkpoint serves."""
+    if runs := select(records, **job):
+        return runs[0]["final"]
+    longer = (
+        select(records, **{key: value for key, value in job.items() if key != "steps"}) if job["steps"] == CHECKPOINT else []
+    )
+    return next((run["checkpoint"] for run in longer if run.get("checkpoint") is not None), None)
+
+
+def interquartile_mean(scores: list[np.ndarray]) -> str:
+    """Of all runs, with a 95% interval from resampling each task's seeds."""
+    rng = np.random.default_rng(0)
+    resampled = trim_mean(np.hstack([rng.choice(each, (N_RESAMPLES, len(each))) for each in scores]), 0.25, axis=1)
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return f"{trim_mean(np.concatenate(scores), 0.25):.2f}" + f" ({low:.2f} to {high:.2f})" * int(low < high)
+
+
+def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], suite: dict[str, Task]) -> str:
+    """Each cell has the mean return, its score, and each seed's return."""
+    agents = list(dict.fromkeys(agent for agent, _ in jobs))
+    rows, scores = [["Task", "Steps", *agents]], {agent: [] for agent in agents}
+    for name, task in suite.items():
+        rows.append([name, f"{task.steps:,}"])
+        for agent in agents:
+            returns = np.array([each for job in jobs[agent, name] if (each := final_return(records, job)) is not None])
+            digits = 0 if task.good - task.poor > 200 else 1 if task.good - task.poor > 2 else 2
+            if len(returns):
+                scores[agent].append((returns - task.poor) / (task.good - task.poor))
+            each_seed = ", ".join(f"{each:.{digits}f}" for each in returns)
+            rows[-1].append(
+                f"{returns.mean():.{digits}f} = {scores[agent][-1].mean():.2f} ({each_seed})" if len(returns) else ""
+            )
+    means = [interquartile_mean(each) if len(each) == len(suite) else "" for each in scores.values()]
+    return table([*rows, ["Interquartile mean", "", *means]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="control")
+    parser.add_argument("--agents", nargs="+", default=["CRPN"], help="names from benchmarks/training.py")
+    parser.add_argument("--tasks", nargs="+", help="by default all of the suite's")
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS[:3], help="tune on seeds under 1,000")
+    parser.add_argument(
+        "--results", type=Path, default=RESULTS / "training.jsonl", help="give each variant that you try its own"
+    )
+    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    suite = {name: SUITES[args.suite][name] for name in args.tasks or SUITES[args.suite]}
+    jobs = {(agent, name): jobs_for(agent, name, task, args.seeds) for agent in args.agents for name, task in suite.items()}
+    if not args.no_train:
+        done = read(args.results)
+        missing = [job for each in jobs.values() for job in each if final_return(done, job) is None]
+        run_missing(train, sorted(missing, key=lambda job: job["seed"]), args.results, args.workers)
+    print(report(read(args.results), jobs, suite))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The benchmarks' own environments, and one way to make any task by name."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from benchmarks.everyday import TASKS as EVERYDAY
+from examples.job_shop import JobShop
+
+
+class DeepMindControl(gym.Env):
+    """A task of dm_control (`pip install dm-control`), with flat observations and each action played twice."""
+
+    def __init__(self, domain: str, task: str):
+        os.environ.setdefault("MUJOCO_GL", "disable")
+        self.env = import_module("dm_control.suite").load(domain, task)
+        bounds = self.env.action_spec()
+        self.action_space = gym.spaces.Box(np.float32(bounds.minimum), np.float32(bounds.maximum))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.reset()[0].shape)
+
+    @staticmethod
+    def _observe(step: Any) -> np.ndarray:
+        return np.concatenate([np.ravel(part) for part in step.observation.values()], dtype=np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        if seed is not None:
+            self.env.task.random.seed(seed)
+        return self._observe(self.env.reset()), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        first, second = self.env.step(action), self.env.step(action)
+        return self._observe(second), first.reward + second.reward, False, second.last(), {}
+
+
+class TMaze(gym.Env):
+    """The first observation says which way to turn, for 1 or -1, at the end of a corridor. Until then only "ahead" is legal."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(3)
+
+    def __init__(self, length: int = 20):
+        self.length = length
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.place, self.cue = 0, self.np_random.choice([-1, 1])
+        return np.float32([self.cue, 0]), {}
+
+    def action_masks(self) -> list[bool]:
+        return [self.place < self.length, *[self.place == self.length] * 2]
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.place += 1
+        turned = self.place > self.length
+        return np.float32([0, self.place == self.length]), float(turned * self.cue * (2 * action - 3)), turned, False, {}
+
+
+def _without_velocities(task: str) -> gym.Env:
+    return import_module("rl_zoo3.wrappers").MaskVelocityWrapper(gym.make(task))
+
+
+def _hopper_without_velocities() -> gym.Env:
+    return gym.wrappers.TransformObservation(
+        gym.make("Hopper-v5"), lambda obs: obs[:5], gym.spaces.Box(-np.inf, np.inf, (5,), np.float64)
+    )
+
+
+def _breakout() -> gym.Env:
+    """Of MinAtar (`pip install minatar`). A perfect player would never end an episode."""
+    env = import_module("minatar.gym").BaseEnv("breakout", use_minimal_action_set=True)
+    return gym.wrappers.TimeLimit(gym.wrappers.FlattenObservation(env), 2000)
+
+
+DM_CONTROL = ["cheetah-run", "walker-run", "reacher-hard", "quadruped-walk", "finger-turn_hard"]
+_MAKERS: dict[str, Callable[[], gym.Env]] = {
+    **EVERYDAY,
+    **{name: partial(DeepMindControl, *name.split("-")) for name in DM_CONTROL},
+    **{
+        f"{name}NoVel-{version}": partial(_without_velocities, f"{name}-{version}")
+        for name, version in [("CartPole", "v1"), ("Pendulum", "v1"), ("MountainCarContinuous", "v0")]
+    },
+    "HopperNoVel-v5": _hopper_without_velocities,
+    "T-maze": TMaze,
+    "Job shop": JobShop,
+    "Breakout": _breakout,
+}
+
+
+def make(task: str) -> gym.Env:
+    return _MAKERS[task]() if task in _MAKERS else gym.make(task)

@@ -1,0 +1,7 @@
+"""All that depends on the kind of action."""
+
+from sb3_crpn.actions.base import ActionModel
+from sb3_crpn.actions.categorical import CategoricalActions
+from sb3_crpn.actions.gaussian import GaussianActions
+
+ACTION_MODELS: dict[str, type[ActionModel]] = {"gaussian": GaussianActions, "categorical": CategoricalActions}

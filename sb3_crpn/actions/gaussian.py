@@ -1,0 +1,140 @@
+"""Continuous actions, ``a = mu(s) + sigma eps``, and every rule about ``sigma``."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+
+from sb3_crpn.actions.base import LocalModel, Outputs
+from sb3_crpn.parts import Part, Recipe, Settings
+from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits, scaling_of
+
+# Noise is a share of half the action range
+INITIAL_NOISE = 0.2
+MAX_NOISE = 0.5
+MIN_NOISE = 1e-3
+NOISE_PRICE = 0.12
+COST_AFTER = 4096  # the noise's square times its cost, at rest
+NOISE_POWER = 0.5
+COST_DECAY = 0.95
+NOISE_PULL = 0.3
+SMOOTHING = 0.3
+TARGET_SMOOTHING = 0.3
+
+GAIN = 1.5  # the root mean square that the critic's slope in the action is scaled to
+OUT_OF_BOUNDS = 1.5
+ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
+DAMPING = 0.02
+PRIOR = 0.0
+
+
+@dataclass
+class GaussianActions(Part):
+    """
+    The network takes the action, in units of order 1, and gives its value.
+
+    :param ceiling: The logarithm of each dimension's largest noise
+    :param noise_cost: A moving average of what the noise takes from a state's value, in units of the values' spread
+    """
+
+    KIND = "gaussian"
+    RECIPE: ClassVar[Recipe] = Recipe("action_value", dict(target_kl=0.7, averaging=0.92), initial_noise=INITIAL_NOISE)
+
+    ceiling: th.Tensor | None = None
+    noise_cost: float = NOISE_PRICE / INITIAL_NOISE**2
+
+    @staticmethod
+    def serves(policy: ActorCriticPolicy) -> bool:
+        space = policy.action_space
+        bounded = isinstance(space, spaces.Box) and (space.high.astype(np.float64) / 2 - space.low / 2 < UNBOUNDED).all()
+        return bool(bounded) and type(policy.action_dist) is DiagGaussianDistribution and not policy.squash_output
+
+    @classmethod
+    def build(cls, policy: ActorCriticPolicy) -> "GaussianActions":
+        model = cls()
+        model.n_inputs, model.n_outputs = get_action_dim(policy.action_space), 1
+        return model
+
+    def __post_init__(self) -> None:
+        self.n_inputs = self.n_outputs = 0
+
+    def follow(self, policy: ActorCriticPolicy) -> None:
+        self.units = ActionUnits.of(policy)
+
+    def encode(self, actions: th.Tensor) -> th.Tensor:
+        return self.units.clipped(actions)
+
+    def predictions(self, outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        return outputs
+
+    def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
+        return distribution.loc + distribution.scale * _normal(distribution.loc, rng)
+
+    def expected_value(self, outputs: Outputs, distribution: Any, known: th.Tensor, rng: np.random.Generator) -> th.Tensor:
+        return outputs(self.encode(distribution.loc + TARGET_SMOOTHING * distribution.scale * _normal(distribution.loc, rng)))[
+            :, 0
+        ]
+
+    def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
+        deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
+        return (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
+
+    def local_model(self, outputs: Outputs, distribution: Any, experience: int, now: Settings) -> LocalModel:
+        """
+        The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q(s, mu + sigma eps)``, scaled,
+        and a penalty beyond the bounds, where the critic is flat. The noise's is a pull to its target.
+        """
+        units = self.units
+        both = th.stack([(distribution.loc - units.center) / units.radius, (distribution.scale / units.radius).log()], dim=1)
+        mean, log_std = both.detach().unbind(1)
+        noise = log_std.exp() * _normal(mean, now.rng)
+
+        def value(actions: th.Tensor) -> th.Tensor:
+            return outputs(actions.clamp(units.low, units.high))[:, 0]
+
+        leaf = mean.clone().requires_grad_()
+        (downhill,) = th.autograd.grad(-value(leaf + SMOOTHING * noise).sum(), leaf, create_graph=now.hessian is not None)
+        steepness = float(downhill.detach().square().sum(1).mean().sqrt())
+        scale, stiffness = GAIN / steepness if steepness else 0.0, OUT_OF_BOUNDS / math.sqrt(self.n_inputs)
+        excess = mean - mean.clamp(units.low, units.high)
+
+        pull = NOISE_PULL * (now.noise == "auto" and steepness > 0)
+        if self.ceiling is None:  # noise that is not ours was chosen by the user, or learned elsewhere, and is never exceeded
+            ours = (log_std.mean(0) - math.log(INITIAL_NOISE)).abs() < 1e-3
+            self.ceiling = th.where(ours, math.inf, log_std.mean(0)).clamp(max=math.log(MAX_NOISE))
+        if steepness and experience >= COST_AFTER:
+            with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
+                inside = mean - excess
+                cost = float((value(inside) - (value(inside + noise) + value(inside - noise)) / 2).mean())
+            self.noise_cost += (1 - COST_DECAY) * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
+        wanted = math.log(INITIAL_NOISE) + NOISE_POWER * math.log(NOISE_PRICE / INITIAL_NOISE**2 / max(self.noise_cost, 1e-6))
+        target = self.ceiling.to(mean).clamp(max=wanted)
+        slopes = [scale * downhill.detach() + stiffness * (excess + PRIOR * mean), pull * (log_std - target) - now.ent_coef]
+
+        def curvature(change: th.Tensor) -> th.Tensor:
+            (bend,) = th.autograd.grad(downhill, leaf, change[:, 0], retain_graph=True)
+            return th.stack([scale * bend + stiffness * ((excess != 0) + PRIOR) * change[:, 0], pull * change[:, 1]], dim=1)
+
+        return LocalModel(both, th.stack(slopes, dim=1), curvature, DAMPING, self.noise_cost)
+
+
+def _normal(like: th.Tensor, rng: np.random.Generator) -> th.Tensor:
+    return th.as_tensor(rng.standard_normal(like.shape, np.float32)).to(like)
+
+
+@th.no_grad()
+def set_noise(policy: ActorCriticPolicy, share: float) -> None:
+    policy.log_std.copy_((share * ActionUnits.of(policy).radius).log())
+
+
+def noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:
+    """Of ``log_std``. A KL limit is relative to the noise, so steps of that size could shrink it without end."""
+    if not scaling_of(policy).has_gaussian_head:
+        return None
+    return th.minimum(policy.log_std.detach(), (MIN_NOISE * ActionUnits.of(policy).radius).log())

@@ -1,0 +1,39 @@
+"""From a policy's class, ours or the user's, to a policy with scaling and, if asked for, memory."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_crpn.policies.memory import Memory, with_memory
+from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.standalone import save_standalone
+
+
+def build_policy(
+    policy_class: Any,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    lr_schedule: Schedule,
+    policy_kwargs: dict[str, Any],
+    decays: Any,
+) -> ActorCriticPolicy:
+    if decays:
+        observation_space, policy_kwargs = Memory(observation_space, action_space, decays), with_memory(policy_kwargs)
+    if isinstance(net_arch := policy_kwargs.get("net_arch"), dict):
+        if unknown := net_arch.keys() - {"pi", "vf", "qf"}:
+            raise ValueError(
+                f"net_arch has the keys {sorted(unknown)}. It takes 'pi' for the policy, and 'qf' or 'vf' for the critic."
+            )
+        if "qf" in net_arch:
+            policy_kwargs = policy_kwargs | dict(net_arch=dict(vf=net_arch["qf"]) | net_arch)
+    if "use_sde" in inspect.signature(policy_class).parameters:  # sb3-contrib's maskable policies have none
+        policy_kwargs = dict(use_sde=False) | policy_kwargs
+    policy = policy_class(observation_space, action_space, lr_schedule, **policy_kwargs)
+    if not hasattr(policy, "unit_scaling"):
+        scaling_of(policy)
+        policy.save = partial(save_standalone, policy)
+    return policy

@@ -1,0 +1,43 @@
+"""What a space holds, and its samples as flat vectors."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+
+def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    """The parts of a Dict by key, or any other space under the key None."""
+    return {**space.spaces} if isinstance(space, spaces.Dict) else {None: space}  # type: ignore[dict-item]
+
+
+def part(sample: Any, key: str | None) -> Any:
+    """Of a sample, under a key of ``parts_of``."""
+    return sample if key is None else sample[key]
+
+
+def is_image(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and (is_image_space(space) or len(space.shape) >= 3)
+
+
+def has_images(space: spaces.Space) -> bool:
+    return any(map(is_image, parts_of(space).values()))
+
+
+def choice_sizes(space: spaces.Space) -> list[int]:
+    """A mask has an entry for each value of each choice, as in sb3-contrib: two for a bit, and none for a Box."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * space.shape[0]
+    return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
+
+
+def flattened(space: spaces.Space, samples: Any, xp: Any = np) -> Any:
+    """A batch as SB3's flattening extractors give it: float32 rows, with choices one-hot. ``xp`` is NumPy or torch."""
+    if isinstance(space, spaces.Dict):
+        return xp.concatenate([flattened(each, samples[key], xp) for key, each in space.spaces.items()], 1)
+    rows = samples.reshape(samples.shape[0], -1)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        like = {} if xp is np else dict(device=rows.device)
+        rows = xp.concatenate([rows[:, i, None] == xp.arange(size, **like) for i, size in enumerate(choice_sizes(space))], 1)
+    return rows.astype(np.float32, copy=False) if xp is np else rows.float()

@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_crpn import CRPN
+from sb3_crpn.actions.categorical import FIRST_REGRET
+from sb3_crpn.critics.action_value import ActionValues
+from sb3_crpn.critics.examples import ReplaySampler
+from sb3_crpn.critics.returns import CUT_OFF
+from sb3_crpn.estimators import pathwise
+from sb3_crpn.rollouts.batch import Batch
+from tests.helpers import Masked, Toy, act, actor_of, bandits, collect, dense
+from tests.rollouts.test_workers import InTurn
+
+CASES = [
+    (spaces.Discrete(4), [1, 0, 1, 1]),
+    (spaces.MultiDiscrete([2, 3]), [1, 1, 0, 1, 1]),
+    (spaces.MultiBinary(3), [0, 1, 1, 1, 1, 1]),
+]
+
+
+@pytest.mark.parametrize(("space", "mask"), CASES, ids=str)
+def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
+    model = CRPN("LinearPolicy", Toy(spaces.Box(1, 1, (1,)), space), device="cpu")
+    actor, actions, sizes, now = actor_of(model), model._parts.critic.actions, Masked(space).sizes, model._settings()
+    actor.move(th.randn_like(actor.vector()))
+    choices = [np.flatnonzero(part) for part in np.split(mask, np.cumsum(sizes)[:-1])]
+    legal, found = th.tensor(list(itertools.product(*choices))), th.randn(1, actions.n_outputs)
+    values = actions.predictions(found.expand(len(legal), -1), legal)[:, 0].double()
+
+    def log_probs(logits):
+        offsets = th.tensor([0, *np.cumsum(sizes)[:-1]])
+        return (
+            legal.double() @ logits if isinstance(space, spaces.MultiBinary) else logits[legal + offsets].sum(1)
+        ).log_softmax(0)
+
+    def cost(logits):
+        regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
+        return -log_probs(logits).exp() @ values / regret - FIRST_REGRET * log_probs(logits).mean()
+
+    def outputs(_):
+        return found.expand(2, -1)
+
+    steps = Batch(th.ones(2, 1), legal[:2].squeeze(1), np.ones(2, bool), np.zeros(2), th.tensor([mask] * 2) > 0)
+    signal = ActionValues(steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, 1, now))
+    estimate, theta = pathwise.estimate(actor, signal, None, now), actor.vector().double()
+    distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
+    expected = actions.expected_value(outputs, distribution, th.tensor([True, False]), None).detach()
+    np.testing.assert_allclose(expected, [log_probs(theta).exp() @ values, found[0, -1]], atol=1e-5)
+    np.testing.assert_allclose(estimate.gradient, th.func.grad(cost)(theta), atol=1e-5)
+    np.testing.assert_allclose(
+        dense(estimate.hessian, estimate.gradient), th.autograd.functional.hessian(cost, theta), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_the_replay_keeps_masks_also_after_the_end_of_a_rollout(in_workers):
+    def make():
+        env = Masked(spaces.Discrete(4))
+        env.length, env.truncate = 3, True
+        return env
+
+    env = InTurn([make], [1]) if in_workers else DummyVecEnv([make])
+    rows = CRPN("MlpPolicy", env, n_steps=5, act_in_workers=in_workers).learn(5).replay_buffer.contents()
+    assert np.flatnonzero(rows["kinds"] == CUT_OFF).tolist() == [3, 6]
+    # After the time limit, the environment could no longer be asked
+    assert [np.flatnonzero(~row).tolist() for row in rows["masks"]] == [[0], [1], [2], [0, 1, 2, 3], [3], [0], [1]]
+
+
+def test_a_masked_action_enters_no_target():
+    env = Toy(action_space=spaces.Discrete(3), length=3, truncate=True)
+    env.action_masks = lambda: [True, False, True]
+    model = CRPN("MlpPolicy", env, n_steps=16, seed=0).learn(32)
+    critic, rollout = model._parts.critic, collect(model)
+    model.policy.action_net.bias.data[1] = 9.0
+    critic.network.head.bias.data[2] = 1e6
+    sampler = ReplaySampler(model.replay_buffer, critic.network, critic.actions, actor_of(model), rollout, model._settings())
+    assert sampler.examples(512, np.inf).targets.abs().max() < 100
+
+
+@pytest.mark.parametrize(
+    ("space", "best"),
+    [(spaces.MultiDiscrete([3, 4]), [2, 1]), (spaces.MultiBinary(3), [1, 0, 1]), (spaces.Discrete(7), 5)],
+    ids=str,
+)
+def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
+    env = bandits(lambda obs, action, rng: -np.sum(action != np.multiply(best, obs[0] > 0)), actions=space)
+    model = CRPN("MlpPolicy", env, n_critic_updates=16, seed=0).learn(4096)
+    assert act(model, np.float32([[0.7], [-0.7]])).tolist() == [best, np.multiply(best, 0).tolist()]
+
+
+def test_thousands_of_actions_and_states_train():
+    model = CRPN("MlpPolicy", Toy(spaces.Discrete(2000), spaces.Discrete(3000)), n_steps=32, n_critic_updates=8, seed=0)
+    assert model.learn(64)._n_updates == 2 and model.critic == "action_value"
