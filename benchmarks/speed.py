@@ -1,67 +1,63 @@
-"""CPU time for each step beside stock PPO's, and where ours goes. Each figure is from a fresh process, all in one run."""
+"""CPU time for each step beside stock PPO's, and where ours goes. All of a task's figures are from one process, in turns."""
 
-import multiprocessing
+import argparse
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch as th
-from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks import tasks
 from benchmarks.report import table
-from sb3_crpn import ACRPN, CRPN
+from benchmarks.training import make_agent
 
-ALGORITHMS = {"PPO": (PPO, {}), "CRPN": (CRPN, {}), "ACRPN": (ACRPN, {}), "CRPN, value critic": (CRPN, dict(critic="value"))}
-WARM_UP, STEPS = 2048, 6144
+TASKS = ["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4", "LunarLander-v3", "CartPole-v1", "Taxi-v4"]
+AGENTS = ["CRPN", "CRPN, memory", "CRPN, value critic", "CRPN, n_critic_updates=256"]
+TURN, TURNS = 2048, 2  # after one to warm up
 
 
-def measure(algorithm: str, task: str) -> Counter[str]:
+def clock(owner: Any, name: str, seconds: Counter[str]) -> None:
+    def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        start = time.process_time()
+        result = function(*args, **kwargs)
+        seconds[name] += time.process_time() - start
+        return result
+
+    setattr(owner, name, partial(timed, getattr(owner, name)))
+
+
+def measure(task: str, agents: list[str]) -> list[Counter[str]]:
     """CPU seconds by phase."""
-    th.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    kind, settings = ALGORITHMS[algorithm]
-    model, seconds = kind("MlpPolicy", task, seed=0, device="cpu", **settings).learn(WARM_UP), Counter()
-
-    def clock(owner: Any, name: str) -> None:
-        def timed(*args: Any, function: Callable[..., Any] = getattr(owner, name), **kwargs: Any) -> Any:  # noqa: B008
-            start = time.process_time()
-            result = function(*args, **kwargs)
-            seconds[name] += time.process_time() - start
-            return result
-
-        setattr(owner, name, timed)
-
-    clock(model, "learn")
-    clock(model, "collect_rollouts")
-    if kind is not PPO:
-        clock(model._parts.critic, "assess")
-    model.learn(STEPS, reset_num_timesteps=False)
+    models = [make_agent(agent, task, make_vec_env(partial(tasks.make, task)), 0).learn(TURN) for agent in agents]
+    seconds: list[Counter[str]] = [Counter() for _ in agents]
+    for model, counter in zip(models, seconds, strict=True):
+        clock(model, "learn", counter)
+        clock(model, "collect_rollouts", counter)
+        if hasattr(model, "_parts"):
+            clock(model._parts.critic, "assess", counter)
+    for model in models * TURNS:
+        model.learn(TURN, reset_num_timesteps=False)
     return seconds
 
 
-def fresh(*args: Any) -> Counter[str]:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(measure, args)
-
-
 def main() -> None:
-    rows = [
-        [
-            "Task",
-            "PPO, ms a step",
-            *(f"{name}, times PPO's" for name in list(ALGORITHMS)[1:]),
-            "CRPN: collecting, critic, step",
-        ]
-    ]
-    for task in ["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"]:
-        ppo, *ours = (fresh(algorithm, task) for algorithm in ALGORITHMS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--agents", nargs="+", default=AGENTS)
+    args = parser.parse_args()
+    th.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step"]]
+    for task in args.tasks:
+        ppo, *ours = measure(task, ["Stock PPO", *args.agents])
         shares = [ours[0][name] / ours[0]["learn"] for name in ("collect_rollouts", "assess")]
         split = ", ".join(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])
-        rows.append(
-            [task, f"{ppo['learn'] / STEPS * 1e3:.2f}", *(f"{each['learn'] / ppo['learn']:.2f}" for each in ours), split]
-        )
+        ratios = [f"{each['learn'] / ppo['learn']:.2f}" for each in ours]
+        rows.append([task, f"{ppo['learn'] / (TURN * TURNS) * 1e3:.2f}", *ratios, split])
     print(table(rows))
 
 

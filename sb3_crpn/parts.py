@@ -45,6 +45,7 @@ class Settings:
     rng: np.random.Generator
     gamma: float
     learning_rate: float
+    gamma_is_default: bool = False
     ent_coef: float = 0.0
     noise: float | str = "auto"
     normalize_advantage: bool | str = False

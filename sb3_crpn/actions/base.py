@@ -70,5 +70,10 @@ class ActionModel(Protocol):
     def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
         """How far a return may run on through each of these past actions, as a factor of lambda, (n,)."""
 
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, now: Settings) -> LocalModel:
-        """``experience`` is the number of steps that the critic has been shown. This also steers the exploration."""
+    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
+        """
+        This also steers the exploration.
+
+        :param experience: The number of steps that the critic has been shown
+        :param trust: The share of the KL limit that it is good for
+        """

@@ -83,7 +83,7 @@ class CategoricalActions(Part):
         log_probs = self._log_probs(distribution)
         return ((log_probs.gather(2, actions.long()[:, :, None])[:, :, 0] - log_probs.amax(2)).sum(1) * CUT).exp()
 
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, now: Settings) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
         """
         The outputs are log-probabilities, and a choice's cost is ``-sum pi(a) Q(a) - tau mean log pi(a)``. At its minimum
         an action is tried in inverse proportion to what it loses (Foster and Rakhlin, 2020), and so is never given up.

@@ -16,22 +16,18 @@ from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits, scaling_of
 
 # Noise is a share of half the action range
-INITIAL_NOISE = 0.2
+INITIAL_NOISE = 0.3
 MAX_NOISE = 0.5
 MIN_NOISE = 1e-3
-NOISE_PRICE = 0.12
-COST_AFTER = 4096  # the noise's square times its cost, at rest
-NOISE_POWER = 0.5
+NOISE_TIMES_COST = 0.48  # the target is this over the noise's cost
 COST_DECAY = 0.95
 NOISE_PULL = 0.3
-SMOOTHING = 0.3
-TARGET_SMOOTHING = 0.3
+SMOOTHING = 0.3  # the share of the noise that the policy's cost allows for, since a deployed policy plays its mean
 
 GAIN = 1.5  # the root mean square that the critic's slope in the action is scaled to
 OUT_OF_BOUNDS = 1.5
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 DAMPING = 0.02
-PRIOR = 0.0
 
 
 @dataclass
@@ -47,7 +43,7 @@ class GaussianActions(Part):
     RECIPE: ClassVar[Recipe] = Recipe("action_value", dict(target_kl=0.7, averaging=0.92), initial_noise=INITIAL_NOISE)
 
     ceiling: th.Tensor | None = None
-    noise_cost: float = NOISE_PRICE / INITIAL_NOISE**2
+    noise_cost: float = NOISE_TIMES_COST / INITIAL_NOISE
 
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
@@ -77,17 +73,15 @@ class GaussianActions(Part):
         return distribution.loc + distribution.scale * _normal(distribution.loc, rng)
 
     def expected_value(self, outputs: Outputs, distribution: Any, known: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-        return outputs(self.encode(distribution.loc + TARGET_SMOOTHING * distribution.scale * _normal(distribution.loc, rng)))[
-            :, 0
-        ]
+        return outputs(self.encode(self.draw(distribution, rng)))[:, 0]
 
     def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
         deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
         return (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
 
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, now: Settings) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
         """
-        The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q(s, mu + sigma eps)``, scaled,
+        The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled,
         and a penalty beyond the bounds, where the critic is flat. The noise's is a pull to its target.
         """
         units = self.units
@@ -108,18 +102,18 @@ class GaussianActions(Part):
         if self.ceiling is None:  # noise that is not ours was chosen by the user, or learned elsewhere, and is never exceeded
             ours = (log_std.mean(0) - math.log(INITIAL_NOISE)).abs() < 1e-3
             self.ceiling = th.where(ours, math.inf, log_std.mean(0)).clamp(max=math.log(MAX_NOISE))
-        if steepness and experience >= COST_AFTER:
+        if steepness:
             with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
                 inside = mean - excess
                 cost = float((value(inside) - (value(inside + noise) + value(inside - noise)) / 2).mean())
-            self.noise_cost += (1 - COST_DECAY) * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
-        wanted = math.log(INITIAL_NOISE) + NOISE_POWER * math.log(NOISE_PRICE / INITIAL_NOISE**2 / max(self.noise_cost, 1e-6))
+            self.noise_cost += (1 - COST_DECAY) * trust * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
+        wanted = math.log(max(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MIN_NOISE))
         target = self.ceiling.to(mean).clamp(max=wanted)
-        slopes = [scale * downhill.detach() + stiffness * (excess + PRIOR * mean), pull * (log_std - target) - now.ent_coef]
+        slopes = [scale * downhill.detach() + stiffness * excess, pull * (log_std - target) - now.ent_coef]
 
         def curvature(change: th.Tensor) -> th.Tensor:
             (bend,) = th.autograd.grad(downhill, leaf, change[:, 0], retain_graph=True)
-            return th.stack([scale * bend + stiffness * ((excess != 0) + PRIOR) * change[:, 0], pull * change[:, 1]], dim=1)
+            return th.stack([scale * bend + stiffness * (excess != 0) * change[:, 0], pull * change[:, 1]], dim=1)
 
         return LocalModel(both, th.stack(slopes, dim=1), curvature, DAMPING, self.noise_cost)
 

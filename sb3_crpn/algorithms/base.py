@@ -218,7 +218,10 @@ class PolicyGradient(Checkpointed):
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
         costly = has_images(self.observation_space)
-        return Settings(rng=self._rng, costly_products=costly, **{name: self._now(name) for name in names})
+        ours = "gamma" not in self._recipe.given and self.gamma == self._recipe.defaults.get("gamma")
+        return Settings(
+            rng=self._rng, costly_products=costly, gamma_is_default=ours, **{name: self._now(name) for name in names}
+        )
 
     def learn(
         self: SelfPolicyGradient,

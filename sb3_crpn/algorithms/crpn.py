@@ -55,10 +55,10 @@ class CRPN(PolicyGradient):
     :param policy: MlpPolicy, CnnPolicy, MultiInputPolicy, LinearPolicy, SoftmaxMlpPolicy, or an ``ActorCriticPolicy`` class
     :param env: The environment, or its Gymnasium id
     :param learning_rate: The critic's learning rate at the start of each update, or a schedule
-    :param n_steps: Steps from each environment per update, or a schedule. By default 512 in all and at least 8 each with
+    :param n_steps: Steps from each environment per update, or a schedule. By default 256 in all and at least 8 each with
         the action-value critic, and otherwise 1,024 (256 on images) and 16.
     :param critic: "action_value" differentiates a learned ``Q(s, a)``, and "value" weighs steps by their advantages.
-        "auto" is the first for bounded Box actions, a Gaussian policy and no images, unless an argument marked * is given.
+        "auto" is the first, except on images, for unbounded actions, or if an argument marked * is given.
     :param max_replay_bytes: The most memory that the action-value critic keeps of past steps
     :param n_episodes: * Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
     :param n_hessian_episodes: * Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's.
@@ -67,8 +67,8 @@ class CRPN(PolicyGradient):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 0.7 with the action-value critic; else 0.01 for one action dimension, 0.04 for two and 0.06 for more,
-        and at least 0.03 on images.
+        fixed. "auto" is 0.7 with the action-value critic, or 0.1 for choices; else 0.01 for one action dimension, 0.04 for
+        two and 0.06 for more, and at least 0.03 on images.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
@@ -79,23 +79,27 @@ class CRPN(PolicyGradient):
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
     :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
-        the last result. "auto" is 0.92 with the action-value critic, and otherwise 0. Unused with ACRPN's ``epsilon``.
-    :param gamma: The discount factor. "auto" is 0.995, or 0.99 with the action-value critic and 10 or more action dimensions.
+        the last result. "auto" is 0.92 with the action-value critic (0.8 for choices), else 0. Unused with ACRPN's ``epsilon``.
+    :param gamma: The discount factor. "auto" is 0.995, which the action-value critic grows into.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
-    :param gae_lambda: * The bias-variance trade-off of the value critic's advantages. The default, "auto", is
-        ``1 - 0.04 sqrt(action dimensions)``, at least 0.8, since the gradient's variance grows with their number.
-    :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 10, or 32 from the replay.
+    :param gae_lambda: The bias-variance trade-off of the critic's returns. The default, "auto", is 0.8 with the action-value
+        critic, and otherwise ``1 - 0.04 sqrt(action dimensions)``, at least 0.8.
+    :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 64 from the replay, else 10.
+        More than 64 also widen a new action-value critic, and shorten its rollouts.
     :param batch_size: The critic's minibatch size. "auto" is 128, or 256 for the action-value critic.
-    :param normalize_advantage: * Standardize the weights over the batch (the default), by "episode", or not
+    :param normalize_advantage: Standardize the weights over the batch (the default), * by "episode", or * not
     :param ent_coef: The weight of an entropy bonus, which enters the gradient only, or a schedule
     :param normalize_observations: Keep running statistics of Box observations in the policy, and standardize by them
     :param scale_actions: Fit the initial policy to the range of a Box action space: its centre, its output scale and,
         unless ``policy_kwargs`` has ``log_std_init``, its noise
+    :param noise: A Gaussian policy's standard deviation as a share of half the action range, or a schedule. With "auto",
+        the run finds it.
+    :param memory: Give the policy and the critic traces of the episode so far. A sequence of decays sets their time scales.
     :param use_sde: Must be False
     :param stats_window_size: How many episodes the logged means cover
     :param tensorboard_log: The folder for TensorBoard logs, if any
-    :param policy_kwargs: Arguments for the policy
+    :param policy_kwargs: Arguments for the policy. ``net_arch=dict(pi=..., qf=...)`` also sizes the critic.
     :param verbose: 0 for silence, 1 for logs, 2 for debugging
     :param seed: The seed of the pseudo-random generators
     :param device: cpu, cuda, ..., or auto

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_crpn.algorithms.recipes import CRITICS
 from sb3_crpn.policies.memory import DECAYS
 from sb3_crpn.solvers import get_solver
 from sb3_crpn.steps.norms import NORMS
@@ -120,7 +121,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["use_critic", "shrink_hessian", "normalize_observations", "scale_actions", "act_in_workers"], FLAG),
     "discount_from_start": _one_of(True, False, None),
     "adaptive_kl": _one_of(True, False, "auto"),
-    "critic": _one_of("auto", "value", "action_value"),
+    "critic": _one_of("auto", *(name for name in CRITICS if name != "monte_carlo")),
     "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1, auto=True),
     **dict.fromkeys(["momentum", "averaging"], replace(DECAY, auto=True)),
     "normalize_advantage": _one_of(True, False, "episode", None),

@@ -17,7 +17,7 @@ from sb3_crpn.actions.base import ActionModel, LocalModel
 from sb3_crpn.critics.base import CriticFit, Signal
 from sb3_crpn.critics.examples import MAX_NUMBERS, Examples, ReplaySampler
 from sb3_crpn.critics.outliers import RewardCeiling
-from sb3_crpn.critics.q_network import QNetwork
+from sb3_crpn.critics.q_network import N_CHANGES, QNetwork
 from sb3_crpn.critics.replay import Replay, Rows
 from sb3_crpn.critics.returns import CUT_OFF
 from sb3_crpn.critics.soap import Soap
@@ -34,13 +34,11 @@ from sb3_crpn.solvers.model import NumericalError
 
 N_CRITIC_UPDATES = 64
 WIDTH = 128  # at that many
-DEPTH = 2
 BATCH_STEPS = 256
 MAX_HOLD = 16
 MAX_FEATURES = 2**16
 ROUND = 8192  # samples between fresh targets
-PASSES = 1
-H0, HSTEPS = 1000, 200
+FIRST_HORIZON, STEPS_PER_HORIZON = 20, 200
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
 PRETRAINED_PATIENCE = 8  # times as long, for a policy that has something to lose
@@ -79,6 +77,7 @@ class ActionValueCritic(Part):
 
     :param pretrained: Whether the policy was trained before this critic was
     :param experience: The steps that it has been shown, whether or not the replay still has them
+    :param error: The mean squared error of its last round, in standardized units
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
@@ -89,6 +88,7 @@ class ActionValueCritic(Part):
     ceiling: RewardCeiling = field(default_factory=RewardCeiling)
     pretrained: bool = False
     experience: int = 0
+    error: float = 1.0
 
     @property
     def kind(self) -> str:
@@ -111,7 +111,7 @@ class ActionValueCritic(Part):
             min_steps=8,
             max_hold=MAX_HOLD,
             action_model=name,
-            critic_layers=list(map(int, layers or [32 * round(WIDTH * growth / 32)] * DEPTH)),
+            critic_layers=list(map(int, layers or [32 * round(WIDTH * growth / 32)] * 2)),
             critic_extractor=not only_flattens(policy.pi_features_extractor),
         )
 
@@ -128,7 +128,8 @@ class ActionValueCritic(Part):
     def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> ActionValues:
         assert replay is not None
         self._take_in(rollout, replay, actor.policy, now)
-        now = replace(now, gamma=min(now.gamma, 1 - 1 / (H0 + self.experience / HSTEPS)))
+        if now.gamma_is_default:  # with little data, a long horizon only adds error (Jiang et al., 2015)
+            now = replace(now, gamma=min(now.gamma, 1 - 1 / (FIRST_HORIZON + self.experience / STEPS_PER_HORIZON)))
         sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
         per_round = min(ROUND, MAX_NUMBERS // sampler.width)
@@ -136,17 +137,17 @@ class ActionValueCritic(Part):
         rate = now.learning_rate * min(MATURE_STEPS / self.experience, 1.0) ** 0.5
         with portable_kernels(self.network):
             for first, last in pairwise(np.linspace(rate, FINAL_RATE * rate, n_rounds + 1).tolist()):
-                examples = sampler.examples(max(n_samples // n_rounds // PASSES, now.batch_size), self.ceiling.limit)
-                loss = self._fit(examples, now, first, last)
+                examples = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
+                self.error = self._fit(examples, now, first, last)
 
         steps, outputs, values = sampler.states()
         fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
-            fit=CriticFit(rate, loss, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
-            kl_share=self._kl_share(replay),
-            local_model=lambda distribution: self.actions.local_model(outputs, distribution, self.experience, now),
+            fit=CriticFit(rate, self.error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
+            kl_share=(share := self._kl_share(replay)),
+            local_model=lambda distribution: self.actions.local_model(outputs, distribution, self.experience, share, now),
         )
 
     def _take_in(self, rollout: Rollout, replay: Replay, policy: ActorCriticPolicy, now: Settings) -> None:
@@ -180,19 +181,27 @@ class ActionValueCritic(Part):
         if moments.std == 0:
             return 0.0
         targets, errors = (examples.targets - moments.mean) / moments.std, []
-        order = th.as_tensor(
-            np.concatenate([now.rng.permutation(examples.usable) for _ in range(PASSES)]), device=targets.device
-        )
+        order = th.as_tensor(now.rng.permutation(examples.usable), device=targets.device)
         batches = order.tensor_split(max(round(len(order) / now.batch_size), 1))
         rates = np.linspace(first_rate, last_rate, len(batches), endpoint=False).tolist()
+        if network.change_head is not None:
+            # Its weight falls with the values' error, so that it never outweighs them
+            changes, weights = (
+                network.changes(examples.prepared, examples.goes_on),
+                examples.goes_on * self.error**0.5 / N_CHANGES,
+            )
         for index, rate in zip(batches, rates, strict=True):
             obs, ages, encoded, actions, wanted = (
                 map_obs(lambda x, index=index: x.index_select(0, index), each) for each in (*examples[:4], targets)
             )
-            found = self.actions.predictions(network(obs, ages, encoded), actions)
-            errors.append(found.detach() - wanted[:, : found.shape[1]])
-            parameters, slopes = self.optimizer.parameters, errors[-1] / len(index)
-            self.optimizer.step(th.autograd.grad(found, parameters, slopes, allow_unused=True, materialize_grads=True), rate)
+            hidden = network(obs, ages, encoded)
+            found = [self.actions.predictions(network.head(hidden), actions)]
+            errors.append(found[0].detach() - wanted[:, : found[0].shape[1]])
+            slopes = [errors[-1] / len(index)]
+            if network.change_head is not None:
+                found.append(network.change_head(hidden))
+                slopes.append((found[1].detach() - changes[index]) * (weights[index] / len(index)))
+            self.optimizer.step(th.autograd.grad(found, self.optimizer.parameters, slopes, materialize_grads=True), rate)
         if not math.isfinite(loss := float(th.cat(errors)[:, 0].square().mean())):
             raise NumericalError("the critic's loss is not finite")
         return loss

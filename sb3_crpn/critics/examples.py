@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_crpn.actions.base import ActionModel, Outputs
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.replay import Replay, Rows
-from sb3_crpn.critics.returns import CUT_OFF, lambda_returns
+from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import rescale, scaling_of
@@ -24,8 +24,6 @@ MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 512
 RECENT_STEPS = 2048
 RECENT_SHARE = 0.25
-AGE = 1.0
-TERM = False
 
 
 class Examples(NamedTuple):
@@ -33,6 +31,7 @@ class Examples(NamedTuple):
     Rows for the network to fit.
 
     :param targets: Two columns, in the rewards' units: the action's lambda-return, and the state's expected value
+    :param goes_on: A column: 1 where the next row is the next step
     :param usable: The indices of the rows that have an action and a return
     """
 
@@ -41,6 +40,7 @@ class Examples(NamedTuple):
     encoded: th.Tensor
     actions: th.Tensor
     targets: th.Tensor
+    goes_on: th.Tensor
     usable: np.ndarray
 
 
@@ -60,6 +60,8 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.now = replay, network, actions, actor, now
         self.as_seen, self.recent = rollout.originals.as_seen, max(RECENT_STEPS, len(rollout.rewards))
         self.masked = bool(scaling_of(actor.policy).needs_masks)
+        # Long traces hold the values to an older policy's. Where episodes can end, that is what keeps one critic sober.
+        self.can_fail = TERMINAL in replay.rows.kinds[: replay.size()]
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else get_flattened_obs_dim(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(get_flattened_obs_dim(network.space), actions.n_outputs), 2))
@@ -108,16 +110,20 @@ class ReplaySampler:
         blocks = []
         for block in np.array_split(ages.ravel(), max(round(ages.size / self.block), 1)):
             seen = self._look_at(rows := self.replay.at(block))
-            traces = self.actions.traces(seen.distribution, seen.actions)
+            traces = th.ones_like(seen.values) if self.can_fail else self.actions.traces(seen.distribution, seen.actions)
             blocks.append(
                 (seen.prepared, seen.actions, seen.values, traces, self._tensor(rows.rewards), self._tensor(rows.kinds))
             )
         prepared, actions, *columns = (map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
         values, traces, rewards, kinds = (column.cpu().numpy().astype(float).reshape(ages.shape) for column in columns)
-        if TERM and (kinds == 1).any():
-            traces = np.ones_like(traces)
         returns = lambda_returns(rewards.clip(-ceiling, ceiling), values, kinds, self.now.gamma, self.now.gae_lambda * traces)
         targets = np.stack([np.column_stack([returns, values[:, -1]]), values], axis=2).reshape(-1, 2)
-        usable = np.flatnonzero((kinds != CUT_OFF) & (np.arange(SEGMENT + 1) < SEGMENT))
-        ages = AGE * ages.reshape(-1, 1) % self.replay.size() / self.replay.size()
-        return Examples(prepared, self._tensor(ages), self.actions.encode(actions), actions, self._tensor(targets), usable)
+        has_return = np.arange(SEGMENT + 1) < SEGMENT
+        goes_on, usable = (
+            self._tensor(1.0 * ((kinds == STEP) & has_return).reshape(-1, 1)),
+            np.flatnonzero((kinds != CUT_OFF) & has_return),
+        )
+        ages = ages.reshape(-1, 1) % self.replay.size() / self.replay.size()
+        return Examples(
+            prepared, self._tensor(ages), self.actions.encode(actions), actions, self._tensor(targets), goes_on, usable
+        )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, preprocess_obs
@@ -14,14 +15,21 @@ from torch import nn
 from sb3_crpn.policies.moments import Moments, Standardizers
 from sb3_crpn.policies.shapes import flattened
 
+N_CHANGES = 32
+
 
 class QNetwork(nn.Module):
     """
     Smooth in the action, since its second derivative there is the Hessian. The first layer's inputs are a state's
     features, the age of the step, and the action as its action model encodes it. Outputs are in the units of ``values``.
 
+    If it takes an action and flat features, a second head predicts how those change in the step, along some fixed
+    directions. Each step then shows the hidden layers what actions do, even where no reward does.
+
     :param extractor: The user's, or None to read observations flat
     """
+
+    directions: th.Tensor
 
     def __init__(
         self,
@@ -41,6 +49,11 @@ class QNetwork(nn.Module):
         rest = [each for sizes in pairwise(layers) for each in (nn.Linear(*sizes), nn.LayerNorm(sizes[1]), nn.SiLU())]
         self.body = nn.Sequential(nn.LayerNorm(layers[0]), nn.SiLU(), *rest)
         self.head = nn.Linear(layers[-1], n_outputs)
+        self.change_head = nn.Linear(layers[-1], N_CHANGES) if n_actions and extractor is None and not self.looks_up else None
+        if self.change_head is not None:
+            directions = np.random.default_rng(0).standard_normal((self.n_features, N_CHANGES), np.float32)
+            self.register_buffer("directions", th.as_tensor(directions) / self.n_features**0.5, persistent=False)
+            self.change_head.weight.data *= 0.1
         with th.no_grad():
             # Or a few actions would be lost among many features
             self.action_weights().mul_(min(max((self.n_features / max(n_actions, 1)) ** 0.5, 2.0), 5.0))
@@ -63,11 +76,17 @@ class QNetwork(nn.Module):
         return nn.functional.linear(prepared if self.extractor is None else self.extractor(prepared), weight, self.first.bias)
 
     def forward(self, prepared: Any, ages: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """The last hidden layer, which the heads read."""
         if self.looks_up:
             hidden = self._of_states(prepared) + th.cat([ages, actions], 1) @ self.first.weight[:, self.n_features :].T
         else:
             hidden = self.first(th.cat([prepared if self.extractor is None else self.extractor(prepared), ages, actions], 1))
-        return self.head(self.body(hidden))
+        return self.body(hidden)
+
+    def changes(self, prepared: th.Tensor, goes_on: th.Tensor) -> th.Tensor:
+        """The targets of ``change_head``, of order 1, for rows in time order. ``goes_on`` is a column, 1 where the next follows."""
+        steps = (prepared.roll(-1, 0) - prepared).mul_(goes_on)
+        return steps.div_(steps.square().mean(0).sqrt() + 1e-3).clamp_(-5, 5) @ self.directions
 
     def at(self, prepared: PyTorchObs) -> Callable[[th.Tensor], th.Tensor]:
         """Today's outputs, those of age zero, at some states, as a function of the encoded actions alone."""

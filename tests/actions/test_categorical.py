@@ -46,7 +46,7 @@ def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
         return found.expand(2, -1)
 
     steps = Batch(th.ones(2, 1), legal[:2].squeeze(1), np.ones(2, bool), np.zeros(2), th.tensor([mask] * 2) > 0)
-    signal = ActionValues(steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, 1, now))
+    signal = ActionValues(steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, 1, 1.0, now))
     estimate, theta = pathwise.estimate(actor, signal, None, now), actor.vector().double()
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
     expected = actions.expected_value(outputs, distribution, th.tensor([True, False]), None).detach()

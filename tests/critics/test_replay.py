@@ -8,7 +8,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_crpn import CRPN
 from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL
-from tests.helpers import Masked, Toy, act, bandits
+from tests.helpers import Masked, Toy, bandits
 
 
 def test_added_steps_are_joined_into_episodes():
@@ -30,7 +30,9 @@ def test_added_steps_are_joined_into_episodes():
 
 
 def test_the_critic_learns_from_a_demonstrator_what_the_policy_has_not_tried():
-    model = CRPN("MlpPolicy", bandits(lambda obs, action, rng: action[0] ** 2, actions=spaces.Box(-1, 3, (1,))), noise=0.02, seed=0)
+    model = CRPN(
+        "MlpPolicy", bandits(lambda obs, action, rng: action[0] ** 2, actions=spaces.Box(-1, 3, (1,))), noise=0.02, seed=0
+    )
     for obs, action in np.random.uniform(-1, [1, 3], (1000, 2)):
         model.replay_buffer.add([obs], [obs], [action], [action**2], [True], [{}])
     network = model.learn(1024)._parts.critic.network

@@ -3,15 +3,14 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
-import pytest
 import torch as th
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are
 
 from sb3_crpn import CRPN
+from sb3_crpn.actions import gaussian
 from sb3_crpn.estimators import pathwise
-from sb3_crpn.estimators.pathwise import PathwiseEstimator
-from tests.helpers import Toy, collect, dense, logged
+from tests.helpers import Toy, collect, dense
 
 A, B, GAMMA = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [0.5]]), 0.8
 
@@ -35,20 +34,26 @@ class Linear(gym.Env):
 def estimate_of(model, change_signal=lambda signal: signal):
     rollout, now = collect(model), model._settings()
     actor = model._find_actor(rollout.steps)
-    signal = change_signal(model._parts.critic.assess(rollout, actor, now))
-    return actor, signal, PathwiseEstimator().estimate(actor, signal, rollout, now)
+    signal = change_signal(model._parts.critic.assess(rollout, model.replay_buffer, actor, now))
+    return actor, signal, pathwise.estimate(actor, signal, rollout, now)
 
 
-def test_the_derivatives_match_a_dense_float64_reference():
+def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     def q(states, actions):
         return (states[:, :1] * actions).sin().sum(1) - (actions[:, 0] - actions[:, 1]) ** 2
 
+    def with_q(signal):
+        now, actions = model._settings(), model._parts.critic.actions
+        return replace(
+            signal,
+            local_model=lambda normal: actions.local_model(lambda a: q(signal.steps.obs, a)[:, None], normal, 1, 0.0, now),
+        )
+
+    monkeypatch.setattr(gaussian, "_normal", lambda like, rng: th.arange(like.numel()).cos().view_as(like))
     settings = dict(n_steps=16, ent_coef=0.02, normalize_observations=False, seed=0, device="cpu")
     model = CRPN("MlpPolicy", Toy(action_space=spaces.Box(0, 4, (2,))), policy_kwargs=dict(net_arch=[3]), **settings)
     model.policy.action_net.weight.data *= 150  # some means are out of bounds
-    actor, signal, estimate = estimate_of(
-        model, lambda signal: replace(signal, values_at=lambda part: lambda actions: q(signal.steps.obs[part], actions))
-    )
+    actor, signal, estimate = estimate_of(model, with_q)
     states, theta = signal.steps.obs.double(), actor.vector().double()
 
     def outputs(theta):
@@ -57,26 +62,24 @@ def test_the_derivatives_match_a_dense_float64_reference():
         return th.stack([mean, (log_std - math.log(2)).expand_as(mean)])
 
     start = outputs(theta)
-    noise = ((signal.steps.actions.double() - 2) / 2 - start[0]) / start[1].exp()
+    jitter = gaussian.SMOOTHING * start[1].exp() * gaussian._normal(start[0], None)
 
-    def values(both):
-        return q(states, (both[0] + both[1].exp() * noise).clamp(-1, 1))
+    def values(mean):
+        return q(states, (mean + jitter).clamp(-1, 1))
 
-    slopes = th.func.grad(lambda both: values(both).sum())(start)
-    scale = pathwise.GAIN / slopes[0].square().sum(1).mean().sqrt()
-    wish = -scale * slopes[1].mean(0)
-    temperature = wish + 0.02 - pathwise.ENTROPY_PULL * (start[1, 0] - math.log(0.18))
+    scale = gaussian.GAIN / th.func.grad(lambda mean: values(mean).sum())(start[0]).square().sum(1).mean().sqrt()
 
     def cost(both):
-        squares = (both[0].abs() - 1).relu().square() + pathwise.PRIOR * both[0].square()
-        penalty = pathwise.OUT_OF_BOUNDS / math.sqrt(2) / 2 * squares.sum(1)
-        return (-scale * values(both) + penalty - both[1] @ temperature).mean()
+        penalty = gaussian.OUT_OF_BOUNDS / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square()
+        of_noise = gaussian.NOISE_PULL / 2 * (both[1] - math.log(gaussian.INITIAL_NOISE)) ** 2 - 0.02 * both[1]
+        return (-scale * values(both[0]) + (penalty + of_noise).sum(1)).mean()
 
     jacobian = th.func.jacfwd(outputs)(theta)
     hessian = th.autograd.functional.hessian(lambda step: cost(start + jacobian @ step), th.zeros_like(theta))
     assert 0.05 < (start[0].abs() > 1).double().mean() < 0.9
     assert th.allclose(estimate.gradient.double(), th.func.grad(lambda theta: cost(outputs(theta)))(theta), atol=1e-5)
-    assert th.allclose(sum(dense(half, estimate.gradient) for half in estimate.hessians).double(), hessian, atol=1e-4)
+    for found in (dense(estimate.hessian, estimate.gradient), sum(dense(half, estimate.gradient) for half in estimate.halves)):
+        assert th.allclose(found.double(), hessian, atol=1e-4)
 
 
 def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_the_policy_the_optimum():
@@ -91,26 +94,5 @@ def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_th
     model.policy.action_net.weight.data += 0.15
     model.lr_schedule = lambda _: 1e-12
     _, _, estimate = estimate_of(model)
-    hessian = sum(dense(half, estimate.gradient) for half in estimate.hessians)
+    hessian = dense(estimate.hessian, estimate.gradient)
     np.testing.assert_allclose(th.linalg.solve(hessian[1:, 1:], estimate.gradient[1:]), [0.15, 0.15], atol=0.05)
-
-
-@pytest.mark.parametrize(("log_std_init", "final"), [(None, 0.18), (-3.0, math.exp(-3))])
-def test_the_noise_settles_at_the_entropy_target(log_std_init, final, monkeypatch):
-    monkeypatch.setattr(pathwise, "ENTROPY_PULL", 0.5)
-    monkeypatch.setattr("sb3_crpn.critics.action_value.WARM_UP_STEPS", 1)
-    policy_kwargs = {} if log_std_init is None else dict(log_std_init=log_std_init)
-    model = CRPN("LinearPolicy", Toy(length=1), n_steps=16, hessian=None, policy_kwargs=policy_kwargs, seed=0)
-    assert logged(model, 16 * 40)[-1]["train/std"] == pytest.approx(final, rel=0.1)
-
-
-def test_the_noise_of_many_actions_eases_with_experience_also_after_loading(monkeypatch, tmp_path):
-    monkeypatch.setattr(pathwise, "ENTROPY_PULL", 0.5)
-    monkeypatch.setattr(pathwise, "BOLD_STEPS", 128)
-    monkeypatch.setattr("sb3_crpn.critics.action_value.WARM_UP_STEPS", 1)
-    env = Toy(action_space=spaces.Box(-1, 1, (15,)), length=1)
-    model = CRPN("LinearPolicy", env, n_steps=16, hessian=None, averaging=0, seed=0)
-    noise = [log["train/std"] for log in logged(model, 16 * 30)]
-    assert noise[7] == pytest.approx(0.3, rel=0.05) and noise[-1] == pytest.approx(0.18, rel=0.1)
-    model.save(tmp_path / "model")
-    assert logged(CRPN.load(tmp_path / "model", env), 16 * 7)[-1]["train/std"] == pytest.approx(0.18, rel=0.1)

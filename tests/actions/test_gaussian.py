@@ -1,0 +1,47 @@
+"""The exploration noise."""
+
+import math
+
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_crpn import CRPN
+from tests.helpers import Toy, actor_of, bandits, logged
+
+
+def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horizon():
+    model = CRPN("LinearPolicy", Toy(), gamma=0.9, noise=0.1, seed=0, device="cpu")
+    actions, normal = model._parts.critic.actions, actor_of(model).distribution(th.zeros(500, 4), None)
+    actions.follow(model.policy)
+    for _ in range(200):
+        local = actions.local_model(
+            lambda a: a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, 1, 1.0, model._settings()
+        )
+    assert local.noise_cost == pytest.approx(0.1**2 * (2 + 6) / 2 / (1 - 0.9), rel=0.03)
+
+
+def final_noise(pay, **settings):
+    return logged(CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, seed=0, **settings), 10_240)[-1][
+        "train/std"
+    ]
+
+
+def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
+    assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2)) < 0.1
+    assert final_noise(lambda obs, action, rng: obs[0] + 1e-3 * action[0]) > 0.4
+
+
+@pytest.mark.parametrize(("log_std_init", "high"), [(-3.0, 1), (0.0, 2000)])
+def test_a_given_noise_is_not_exceeded(log_std_init, high):
+    env = Toy(action_space=spaces.Box(0, high, (1,)), length=1)
+    model = CRPN("LinearPolicy", env, n_steps=64, max_replay_bytes=2000, policy_kwargs=dict(log_std_init=log_std_init), seed=0)
+    assert max(log["train/std"] for log in logged(model, 64 * 30)) < 1.05 * math.exp(log_std_init)
+
+
+def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
+    model = algorithm("MlpPolicy", Toy(action_space=spaces.Box(0, 20, (2,))), n_steps=16, noise="lin_0.4")
+    assert model.policy.log_std.exp().tolist() == pytest.approx([4, 4])
+    assert [log["train/std"] for log in logged(model, 64)] == pytest.approx([3, 2, 1, 1])
+    with pytest.raises(ValueError, match=r"noise.*Gaussian.*ent_coef"):
+        algorithm("MlpPolicy", "CartPole-v1", noise=0.1)
