@@ -48,7 +48,8 @@ def gains(task: str, seed: int) -> np.ndarray:
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
     rollout, actor, now = Rollout.from_buffer(model.rollout_buffer), model._actor, model._settings()
     seen, held_out = (
-        model._parts.critic.assess(rollout, model.replay_buffer, actor, replace(now, learning_rate=rate)) for rate in (now.learning_rate, 0)
+        model._parts.critic.assess(rollout, model.replay_buffer, actor, replace(now, learning_rate=rate))
+        for rate in (now.learning_rate, 0)
     )
     found = np.array([[gain(model, rollout, seen, held_out, kl, hessian) for kl in LIMITS] for hessian in HESSIANS])
     return found / found[-1, 0]

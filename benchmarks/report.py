@@ -61,11 +61,7 @@ def table(rows: list[list[str]]) -> str:
 
 def final_table(records: list[Record]) -> str:
     """The return of deterministic episodes after training, with the worst seed's."""
-    records = [
-        each | dict(agent=each["agent"] + (f", target_kl={each['target_kl']}" if "target_kl" in each else ""))
-        for each in records
-        if "final" in each
-    ]
+    records = [each for each in records if "final" in each]
     tasks, rng = _names(records, "task"), np.random.default_rng(0)
     rows = [["", *tasks]]
     for agent in _names(records, "agent"):
@@ -82,38 +78,12 @@ def _return_between(record: Record, first: float, last: float) -> float:
     return sum(record["returns"][bins]) / sum(record["episodes"][bins])
 
 
-def paired_table(records: list[Record]) -> str:
-    """Two agents' returns over the second half of the shorter runs, and their ratio. Seeds are resampled in pairs."""
-    agents, tasks, rng = _names(records, "agent"), _names(records, "task"), np.random.default_rng(0)
-    last, rows, ratios = min(record["steps"] for record in records), [["", *agents, "Ratio"]], []
-    for task in tasks:
-        runs = [select(records, task=task, seed=seed) for seed in _names(records, "seed")]
-        pairs = np.array([[_return_between(run, last / 2, last) for run in pair] for pair in runs if len(pair) == 2])
-        first, second = np.vstack([pairs.mean(0), rng.choice(pairs, (N_RESAMPLES, len(pairs))).mean(1)]).T
-        ratios.append(first / second)
-        rows.append([task, _interval(first, 0), _interval(second, 0), _interval(ratios[-1], 2)])
-    return table([*rows, ["Geometric mean", "", "", _interval(gmean(ratios), 2)]])
-
-
 def fifths_table(records: list[Record]) -> str:
     """Each run's mean training return in each fifth of its steps."""
     rows = [["", "Seed", *(f"Fifth {fifth}" for fifth in range(1, 6))]]
     for run in records:
         returns = (_return_between(run, *span) for span in pairwise(np.linspace(0, run["steps"], 6)))
         rows.append([run["task"], str(run["seed"]), *(f"{each:.0f}" for each in returns)])
-    return table(rows)
-
-
-def stopped_table(records: list[Record]) -> str:
-    """How far the runs with a CPU limit got, and their CPU time for a step over CRPN's."""
-    tasks = _names(records, "task")
-    rows = [["Steps taken, and times our CPU a step", *tasks]]
-    for agent in _names(records, "agent"):
-        rows.append([agent])
-        for runs in (select(records, agent=agent, task=task) for task in tasks):
-            steps = [run["steps_taken"] for run in runs]
-            costs = [max(run["cpu"]) / run["max_cpu"] * run["cpu_factor"] * run["steps"] / run["steps_taken"] for run in runs]
-            rows[-1].append(f"{np.mean(steps):,.0f}, {np.mean(costs):.1f}" if runs else "")
     return table(rows)
 
 

@@ -1,10 +1,6 @@
 """CubicSampler beside random search, TPE and Optuna's GPSampler: the best value after 30, 60 and 200 trials, and the cost."""
 
 import argparse
-import contextlib
-import io
-import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -21,10 +17,9 @@ from sklearn.model_selection import train_test_split
 
 from benchmarks.jobs import RESULTS, Record, run_missing, select
 from benchmarks.report import table
-from examples.search_feature_masks import METHODS, FeatureMasks
+from examples.search_feature_masks import FeatureMasks
 from sb3_crpn.solvers import CubicModel, CubicSolution, get_solver
 from sb3_crpn.tuning import CubicSampler
-from sb3_crpn.zoo import cli
 
 Objective = Callable[[optuna.Trial], float]
 
@@ -72,7 +67,7 @@ def chain(seed: int) -> Objective:
 
 
 def coupled(seed: int) -> Objective:
-    """Six four-way choices that interact in pairs, and also move the best of four floats. It is noisy, as ``conditional`` is."""
+    """Six four-way choices that interact in pairs, and also move the best of four floats. It is noisy."""
     rng = np.random.default_rng(seed)
     singles, pairs, shifts = (
         rng.normal(size=(6, 4)) / 6**0.5,
@@ -150,11 +145,6 @@ class NoHessian:
         return get_solver("cauchy").solve(CubicModel(model.gradient, th.zeros_like), alpha)
 
 
-class NoStep:
-    def solve(self, model: CubicModel, alpha: float) -> CubicSolution:
-        return model.solution(0 * model.gradient, alpha, converged=False)
-
-
 PROBLEMS: dict[str, Callable[[int], Objective]] = {"masks": FeatureMasks} | {
     problem.__name__: problem for problem in (categorical, mixed, chain, coupled, hartmann, conditional, boosting)
 }
@@ -165,12 +155,9 @@ SAMPLERS: dict[str, tuple[Any, int, range]] = {
     "TPE": (optuna.samplers.TPESampler, 200, SEEDS),
     "Cubic": (CubicSampler, 200, SEEDS),
     "Multivariate TPE": (partial(optuna.samplers.TPESampler, multivariate=True, group=True), 60, SEEDS),
-    "Cubic, no critic": (METHODS["Cubic, no critic"], 60, SEEDS),
     "Cubic, no Hessian": (partial(CubicSampler, solver=NoHessian()), 60, SEEDS),
-    "Cubic, no cubic step": (partial(CubicSampler, solver=NoStep()), 60, SEEDS),
     "GPSampler": (optuna.samplers.GPSampler, 60, SEEDS[:8]),
 }
-ZOO_SAMPLERS = {"Random": "random", "Multivariate TPE": "tpe", "Cubic": "cubic"}
 BUDGETS = (30, 60, 200)
 
 
@@ -188,18 +175,9 @@ def summary(trials: list[optuna.trial.FrozenTrial]) -> Record:
 def search(problem: str, sampler: str, seed: int, trials: int) -> Record:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.simplefilter("ignore")
-    if problem != "agent":
-        study = optuna.create_study(direction="maximize", sampler=SAMPLERS[sampler][0](seed=seed))
-        study.optimize(PROBLEMS[problem](seed), n_trials=trials)
-        return summary(study.trials)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        flags = "--algo reinforce --env CartPole-v1 -n 2000 --optimize --pruner none --eval-episodes 2 --no-optim-plots"
-        sys.argv = ["sb3-crpn", "train", *flags.split(), f"--n-trials={trials}", f"--sampler={ZOO_SAMPLERS[sampler]}"]
-        sys.argv += [f"--seed={seed}", "-f", folder, "--study-name", "s", "--storage", storage := f"sqlite:///{folder}/s.db"]
-        cli.main()
-        return summary(
-            [trial for trial in optuna.load_study(study_name="s", storage=storage).trials if trial.value is not None]
-        )
+    study = optuna.create_study(direction="maximize", sampler=SAMPLERS[sampler][0](seed=seed))
+    study.optimize(PROBLEMS[problem](seed), n_trials=trials)
+    return summary(study.trials)
 
 
 def gains(records: list[Record], sampler: str, problem: str, budget: int, seeds: range) -> np.ndarray:
@@ -231,10 +209,7 @@ def report(records: list[Record]) -> None:
             for budget in BUDGETS
         ]
         rows.append([problem, *(f"{lead.mean():.2f} ± {sem(lead):.2f}" for lead in leads)])
-    print(table(rows), end="\n\n")
-    for sampler in ZOO_SAMPLERS:
-        best = [max(record["best"].values()) for record in select(records, problem="agent", sampler=sampler)]
-        print(f"Agent, {sampler}: {np.mean(best):.0f} ± {sem(best):.0f}")
+    print(table(rows))
 
 
 def cost(sampler: str, problem: str, trials: int) -> float:
@@ -266,7 +241,6 @@ def main() -> None:
         for problem in PROBLEMS
         for seed in seeds
     ]
-    jobs += [dict(problem="agent", sampler=sampler, seed=seed, trials=30) for sampler in ZOO_SAMPLERS for seed in SEEDS[:5]]
     report(run_missing(search, jobs, RESULTS / "search.jsonl", args.workers))
 
 

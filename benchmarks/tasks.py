@@ -38,7 +38,7 @@ class DeepMindControl(gym.Env):
 
 
 class TMaze(gym.Env):
-    """The first observation says which way to turn, for 1 or -1, at the end of a corridor. Until then only "ahead" is legal."""
+    """The first observation says which way to turn, for 1 or -1, at a corridor's end. Until then only "ahead" is legal."""
 
     observation_space, action_space = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(3)
 

@@ -1,6 +1,5 @@
 """The agents under comparison, and one recorded training run."""
 
-import math
 import time
 import warnings
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import yaml
 from gymnasium import spaces
 from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -28,7 +27,6 @@ from sb3_crpn import ACRPN, CRPN
 N_BINS = 100
 EVALUATION_EPISODES = 10
 CHECKPOINT = 50_000  # steps, at which a longer run is evaluated too
-TIMED_STEPS = 8192
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
 
@@ -39,7 +37,7 @@ OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
     "CRPN, value critic": (CRPN, dict(critic="value")),
     "CRPN, no Hessian": (CRPN, dict(hessian=None)),
     "CRPN, noise 0.2": (CRPN, dict(noise=0.2)),
-    "CRPN, noise 0.4": (CRPN, dict(noise=0.4)),
+    "CRPN, noise 0.35": (CRPN, dict(noise=0.35)),
     "CRPN, n_critic_updates=256": (CRPN, dict(n_critic_updates=256)),
     "CRPN, memory": (CRPN, dict(memory=True)),
 }
@@ -84,8 +82,8 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
         return RecurrentPPO(env=VecNormalize(env), **zoo_settings("ppo_lstm", task), **common)
     if agent == "PPO, four frames":
         return PPO(env=VecNormalize(VecFrameStack(env, 4)), **zoo_settings("ppo", task.replace("NoVel", "")), **common)
-    if agent in ("SAC", "SBX's SAC"):
-        return import_module("stable_baselines3" if agent == "SAC" else "sbx").SAC("MlpPolicy", env, **common)
+    if agent == "SAC":
+        return SAC("MlpPolicy", env, **common)
     n_steps = PEER_BATCH // env.num_envs
     if agent == "PPO":
         return PPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **common)
@@ -100,10 +98,10 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
 class Recorder(BaseCallback):
     """For each hundredth of the run: the episodes that ended in it, their total return, and the CPU time at its end."""
 
-    def __init__(self, steps: int, max_cpu: float, evaluate: Callable[[], float]):
+    def __init__(self, steps: int, evaluate: Callable[[], float]):
         super().__init__()
         self.evaluate, self.checkpoint = evaluate, None
-        self.width, self.max_cpu = steps / N_BINS, max_cpu
+        self.width = steps / N_BINS
         self.episodes, self.returns, self.cpu = np.zeros((3, N_BINS))
         self.start = time.process_time()
 
@@ -118,14 +116,7 @@ class Recorder(BaseCallback):
         for env in self.locals["dones"].nonzero()[0]:
             self.episodes[index] += 1
             self.returns[index] += self.locals["infos"][env]["episode"]["r"]
-        return self.cpu[index] < self.max_cpu
-
-
-def our_seconds_a_step(task: str) -> float:
-    """Timed afresh, since the recorded runs may be another machine's."""
-    model, start = CRPN("MlpPolicy", task, seed=0, device="cpu").learn(TIMED_STEPS // 2), time.process_time()
-    model.learn(TIMED_STEPS, reset_num_timesteps=False)
-    return (time.process_time() - start) / TIMED_STEPS
+        return True
 
 
 def train(
@@ -135,23 +126,18 @@ def train(
     steps: int,
     n_envs: int,
     version: int = 0,
-    cpu_factor: float = 0,
     n_eval: int = EVALUATION_EPISODES,
     **settings: Any,
 ) -> Record:
-    """
-    ``final`` is the mean return of ``n_eval`` deterministic episodes after training, and ``version`` only marks the record.
-    With a ``cpu_factor``, the run stops at that many times the CPU seconds that CRPN would take for all ``steps``.
-    """
+    """``final`` is the mean return of ``n_eval`` deterministic episodes at the end. ``version`` only marks the record."""
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
-    max_cpu = cpu_factor * steps * our_seconds_a_step(task) if cpu_factor else math.inf
     model = make_agent(agent, task, make_vec_env(partial(tasks.make, task), n_envs, seed=seed), seed, **settings)
-    model.learn(steps, callback=(recorder := Recorder(steps, max_cpu, partial(evaluate, model, task, seed, n_eval))))
+    model.learn(steps, callback=(recorder := Recorder(steps, partial(evaluate, model, task, seed, n_eval))))
     return dict(
         final=recorder.evaluate(),
         checkpoint=recorder.checkpoint,
         episodes=recorder.episodes.astype(int).tolist(),
         returns=recorder.returns.round(1).tolist(),
         cpu=recorder.cpu.round(2).tolist(),
-    ) | (dict(max_cpu=round(max_cpu, 2), steps_taken=model.num_timesteps) if cpu_factor else {})
+    )

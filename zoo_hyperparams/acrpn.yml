@@ -21,6 +21,11 @@ Pendulum-v1: {<<: *default, n_timesteps: !!float 3e4}
 MountainCar-v0: {<<: *default, n_timesteps: !!float 2e5}
 MountainCarContinuous-v0: {<<: *default, n_timesteps: !!float 3e4}
 
+# Classic control with the velocities hidden
+CartPoleNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: true}
+PendulumNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 2e4, memory: true}
+MountainCarContinuousNoVel-v0: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: true}
+
 # Box2D
 LunarLander-v3: {<<: *default, n_timesteps: !!float 2e5}
 LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 1e5}

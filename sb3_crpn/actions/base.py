@@ -11,6 +11,8 @@ from sb3_crpn.parts import Recipe, Settings
 
 #: The critic at some states: from encoded actions (n, n_inputs) to its outputs (n, n_outputs), which are of order 1
 Outputs = Callable[[th.Tensor], th.Tensor]
+#: Of Discrete observations: some states (n,), and the state (m,) and the action (m, dimensions) of each past step
+Visits = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class LocalModel(NamedTuple):
@@ -29,6 +31,19 @@ class LocalModel(NamedTuple):
     curvature: Callable[[th.Tensor], th.Tensor]
     damping: float
     noise_cost: float | None = None
+
+
+class Experience(NamedTuple):
+    """
+    What stands behind the critic's outputs at some states.
+
+    :param amount: The steps that it has been shown, as a multiple of those that warm it up
+    :param trust: The share of the KL limit that it is good for
+    """
+
+    amount: float
+    trust: float
+    visits: Visits | None = None
 
 
 class ActionModel(Protocol):
@@ -64,16 +79,18 @@ class ActionModel(Protocol):
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         """An action at each state, as the policy evaluates them."""
 
-    def expected_value(self, outputs: Outputs, distribution: Any, known: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-        """Each state's value under the policy, (n,). ``known`` is false where the mask was not recorded."""
-
-    def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
-        """How far a return may run on through each of these past actions, as a factor of lambda, (n,)."""
-
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
+    def appraise(
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, known: th.Tensor, can_end: bool, now: Settings
+    ) -> tuple[th.Tensor, th.Tensor]:
         """
-        This also steers the exploration.
+        Each state's value under the policy, and how far a return may run on through its past action, as a factor of lambda.
 
-        :param experience: The number of steps that the critic has been shown
-        :param trust: The share of the KL limit that it is good for
+        :param known: False where the mask was not recorded
+        :param can_end: Whether any episode in the replay terminates
         """
+
+    def max_kl(self, distribution: Any) -> float:
+        """The divergence of the longest step for which a ``local_model`` holds."""
+
+    def local_model(self, outputs: Outputs, distribution: Any, experience: Experience, now: Settings) -> LocalModel:
+        """This also steers the exploration."""

@@ -5,22 +5,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.distributions import Bernoulli
 from torch.nn.functional import logsigmoid, pad
 
-from sb3_crpn.actions.base import LocalModel, Outputs
+from sb3_crpn.actions.base import Experience, LocalModel, Outputs
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
 
+# What exploration may cost, as a share of what uniform play would
 FIRST_REGRET = 0.3
 LAST_REGRET = 0.05
-REGRET_STEPS = 8192
-DAMPING = 0.003
-GAIN = 1.0
-GREEDY = 0.0
-CUT = 0.0
+FIRST_EXPERIENCE = 2  # from here on it falls
+GREED = 2.0
+NEWTON_STEPS = 8
+DAMPING = 2e-4
 
 
 @dataclass
@@ -35,7 +36,7 @@ class CategoricalActions(Part):
 
     def __post_init__(self) -> None:
         self.n_inputs = self.n_outputs = 0
-        self._columns = th.zeros(0, 0, dtype=th.long)
+        self._columns, self._tabular = th.zeros(0, 0, dtype=th.long), False
 
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
@@ -48,6 +49,7 @@ class CategoricalActions(Part):
         values = th.arange(int(sizes.max()), device=policy.device)
         model.n_outputs = int(sizes.sum()) + 2
         model._columns = (1 + sizes.cumsum(0) - sizes)[:, None] + th.minimum(values, sizes[:, None] - 1)
+        model._tabular = isinstance(policy.observation_space, spaces.Discrete)
         return model
 
     def follow(self, policy: ActorCriticPolicy) -> None:
@@ -71,37 +73,64 @@ class CategoricalActions(Part):
         picks = (log_probs + th.as_tensor(rng.gumbel(size=log_probs.shape).astype(np.float32)).to(log_probs)).argmax(2)
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
-    def expected_value(self, outputs: Outputs, distribution: Any, known: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-        """Where the legal actions are not known, the state's own fitted value stands in, so that no illegal one counts."""
-        log_probs = self._log_probs(distribution)
-        found = outputs(log_probs.new_zeros(len(log_probs), 0))
-        probs = (log_probs * (1 + GREEDY)).softmax(2)
-        expected = (found[:, 0] + (probs * found[:, self._columns]).sum((1, 2))) / (1 + len(self._columns))
-        return th.where(known, expected, found[:, -1])
-
-    def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
-        log_probs = self._log_probs(distribution)
-        return ((log_probs.gather(2, actions.long()[:, :, None])[:, :, 0] - log_probs.amax(2)).sum(1) * CUT).exp()
-
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
+    def appraise(
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, known: th.Tensor, can_end: bool, now: Settings
+    ) -> tuple[th.Tensor, th.Tensor]:
         """
-        The outputs are log-probabilities, and a choice's cost is ``-sum pi(a) Q(a) - tau mean log pi(a)``. At its minimum
-        an action is tried in inverse proportion to what it loses (Foster and Rakhlin, 2020), and so is never given up.
-        That costs about ``tau`` a step, which is set as a share of what uniform play would cost.
+        Where the legal actions are not known, the state's own fitted value stands in, so that no illegal one counts.
+        In a table, what exploration costs would set states apart by chance, so it is discounted from values and traces.
         """
         log_probs = self._log_probs(distribution)
-        probs, legal = log_probs.detach().exp(), log_probs.detach() > FORBIDDEN / 2
-        uniform = legal / legal.sum(2, keepdim=True)
+        found, traces = outputs(log_probs.new_zeros(len(log_probs), 0)), log_probs.new_ones(len(log_probs))
+        terms = found[:, self._columns]
+        if self._tabular:
+            tilt = -GREED * _losses(terms, log_probs)[0]
+            log_probs, traces = log_probs + tilt, tilt.gather(2, actions.long()[:, :, None]).sum((1, 2)).exp()
+        expected = (found[:, 0] + (log_probs.softmax(2) * terms).sum((1, 2))) / (1 + len(self._columns))
+        return th.where(known, expected, found[:, -1]), traces
+
+    def max_kl(self, distribution: Any) -> float:
+        return th.inf
+
+    def _missed_turns(self, states: np.ndarray, past_states: np.ndarray, past_actions: np.ndarray) -> th.Tensor:
+        """For each value that a state has never seen chosen, how often uniform play would have chosen it there."""
+        distinct, places = np.unique(states, return_inverse=True)
+        there, counts = np.isin(past_states, distinct), np.zeros((len(distinct), *self._columns.shape))
+        rows = np.searchsorted(distinct, past_states[there])[:, None]
+        np.add.at(counts, (rows, np.arange(len(self._columns)), past_actions[there].astype(int)), 1)
+        return th.as_tensor((counts.mean(2, keepdims=True) * (counts == 0))[places])
+
+    def local_model(self, outputs: Outputs, distribution: Any, experience: Experience, now: Settings) -> LocalModel:
+        """The outputs are log-probabilities, and the cost is their cross-entropy to ``inverse_gap`` of the critic's values."""
+        log_probs = self._log_probs(distribution)
         with th.no_grad():
-            values = outputs(probs.new_zeros(len(probs), 0))[:, self._columns]
-        losses = (values.masked_fill(~legal, -th.inf).amax(2, keepdim=True) - values) * legal
-        regret = float((uniform * losses).sum(2).mean())
-        losses = GAIN * losses / regret if regret else losses
-        tau = GAIN * (max(FIRST_REGRET * min(REGRET_STEPS / experience, 1.0), LAST_REGRET) + now.ent_coef) * (regret > 0)
-        of_losses = probs * (losses - (probs * losses).sum(2, keepdim=True))
+            probs = log_probs.exp()
+            losses, uniform = _losses(outputs(probs.new_zeros(len(probs), 0))[:, self._columns], log_probs)
+        if experience.visits is not None:
+            losses = losses / (1 + self._missed_turns(*experience.visits).to(losses) ** 2)
+        regret = max(FIRST_REGRET * min(FIRST_EXPERIENCE / experience.amount, 1.0), LAST_REGRET) + now.ent_coef
+        wanted = inverse_gap(losses, regret * uniform) if losses.any() else probs
+        return LocalModel(
+            log_probs, probs - wanted, lambda change: probs * (change - (probs * change).sum(2, keepdim=True)), DAMPING
+        )
 
-        def curvature(change: th.Tensor) -> th.Tensor:
-            change = (change - (probs * change).sum(2, keepdim=True)) * legal
-            return (of_losses + tau * probs) * change - probs * (of_losses * change).sum(2, keepdim=True)
 
-        return LocalModel(log_probs, of_losses + tau * (probs - uniform), curvature, DAMPING)
+def _losses(values: th.Tensor, log_probs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """What each legal value loses against the best, in units of uniform play's mean loss, and that play's probabilities."""
+    legal = log_probs > FORBIDDEN / 2
+    uniform = legal / legal.sum(2, keepdim=True)
+    losses = (values.masked_fill(~legal, -th.inf).amax(2, keepdim=True) - values) * legal
+    return losses / (uniform * losses).sum(2).mean().clamp(min=1e-30), uniform
+
+
+def inverse_gap(losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
+    """
+    The probabilities that minimize ``sum p losses - sum weights log p``: ``weights / (losses + level)``. An action is tried
+    in inverse proportion to what it loses (Foster and Rakhlin, 2020), and so is never given up.
+    """
+    level = weights.amax(2, keepdim=True)  # too low, and from below Newton's method on 1 / total never overshoots
+    for _ in range(NEWTON_STEPS):
+        probs = weights / (losses + level)
+        total = probs.sum(2, keepdim=True)
+        level = level + (total - 1) * total / (probs / (losses + level)).sum(2, keepdim=True)
+    return probs / total

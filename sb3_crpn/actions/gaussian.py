@@ -11,12 +11,13 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 
-from sb3_crpn.actions.base import LocalModel, Outputs
+from sb3_crpn.actions.base import Experience, LocalModel, Outputs
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits, scaling_of
 
 # Noise is a share of half the action range
 INITIAL_NOISE = 0.3
+SEARCH_LENGTH = 0.7  # the least length of the noise, as a vector, while the critic warms up
 MAX_NOISE = 0.5
 MIN_NOISE = 1e-3
 NOISE_TIMES_COST = 0.48  # the target is this over the noise's cost
@@ -25,6 +26,7 @@ NOISE_PULL = 0.3
 SMOOTHING = 0.3  # the share of the noise that the policy's cost allows for, since a deployed policy plays its mean
 
 GAIN = 1.5  # the root mean square that the critic's slope in the action is scaled to
+MAX_MOVE = 0.2  # of the mean in one step, as a share of half the range
 OUT_OF_BOUNDS = 1.5
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 DAMPING = 0.02
@@ -72,14 +74,21 @@ class GaussianActions(Part):
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         return distribution.loc + distribution.scale * _normal(distribution.loc, rng)
 
-    def expected_value(self, outputs: Outputs, distribution: Any, known: th.Tensor, rng: np.random.Generator) -> th.Tensor:
-        return outputs(self.encode(self.draw(distribution, rng)))[:, 0]
-
-    def traces(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
+    def appraise(
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, known: th.Tensor, can_end: bool, now: Settings
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """Long traces hold the values to an older policy's. Where episodes can end, that is what keeps one critic wary."""
+        values = outputs(self.encode(self.draw(distribution, now.rng)))[:, 0]
+        if can_end:
+            return values, th.ones_like(values)
         deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
-        return (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
+        return values, (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
 
-    def local_model(self, outputs: Outputs, distribution: Any, experience: int, trust: float, now: Settings) -> LocalModel:
+    def max_kl(self, distribution: Any) -> float:
+        """Or high noise would buy steps across much of the range."""
+        return float((MAX_MOVE * self.units.radius / distribution.scale.detach()).square().sum(1).mean()) / 2
+
+    def local_model(self, outputs: Outputs, distribution: Any, experience: Experience, now: Settings) -> LocalModel:
         """
         The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled,
         and a penalty beyond the bounds, where the critic is flat. The noise's is a pull to its target.
@@ -101,14 +110,15 @@ class GaussianActions(Part):
         pull = NOISE_PULL * (now.noise == "auto" and steepness > 0)
         if self.ceiling is None:  # noise that is not ours was chosen by the user, or learned elsewhere, and is never exceeded
             ours = (log_std.mean(0) - math.log(INITIAL_NOISE)).abs() < 1e-3
-            self.ceiling = th.where(ours, math.inf, log_std.mean(0)).clamp(max=math.log(MAX_NOISE))
+            self.ceiling = th.where(ours, math.inf, log_std.mean(0))
         if steepness:
             with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
                 inside = mean - excess
                 cost = float((value(inside) - (value(inside + noise) + value(inside - noise)) / 2).mean())
-            self.noise_cost += (1 - COST_DECAY) * trust * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
-        wanted = math.log(max(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MIN_NOISE))
-        target = self.ceiling.to(mean).clamp(max=wanted)
+            self.noise_cost += (1 - COST_DECAY) * experience.trust * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
+        wanted = min(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MAX_NOISE)
+        least = SEARCH_LENGTH / math.sqrt(self.n_inputs) if experience.amount < 1 else MIN_NOISE
+        target = self.ceiling.to(mean).clamp(max=math.log(max(wanted, least)))
         slopes = [scale * downhill.detach() + stiffness * excess, pull * (log_std - target) - now.ent_coef]
 
         def curvature(change: th.Tensor) -> th.Tensor:

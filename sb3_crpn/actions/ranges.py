@@ -13,11 +13,9 @@ from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 
 WIDE_RADIUS = 4.0
-NARROWING = 3.0
-WIDENING = 2.0
+FACTOR = 3.0
 CORRELATION = 0.7
 MIN_STEPS = 32  # fewer are no evidence
-REACH = 1.5  # radii
 
 
 def _is_adjustable(policy: ActorCriticPolicy) -> bool:
@@ -47,7 +45,7 @@ def narrow_range(policy: ActorCriticPolicy, rollout: Rollout) -> bool:
     after_small, _, after_large = np.array_split(rewards[sizes.argsort()], 3)
     if np.quantile(after_small, 0.02) < np.median(after_large):
         return False
-    factor = th.where(wide, radius.clamp(max=NARROWING), 1.0)
+    factor = th.where(wide, radius.clamp(max=FACTOR), 1.0)
     scaling.action_center.copy_(origin + (scaling.action_center - origin) / factor)
     radius /= factor
     policy.log_std.sub_(factor.log())
@@ -66,7 +64,7 @@ def widen_range(actor: Actor, steps: Batch) -> None:
     if not (room > 1).any():
         return
     reach = ((actor.distribution(sample.obs, sample.actions).loc - scaling.action_center) / radius).abs().amax(0)
-    if ((factor := th.where(reach > REACH, room.clamp(1, WIDENING), 1.0)) > 1).any():
+    if ((factor := th.where(reach > 1, room.clamp(1, FACTOR), 1.0)) > 1).any():
         radius *= factor
         policy.log_std.add_(factor.log())
         for parameter in policy.action_net.parameters():

@@ -79,7 +79,7 @@ class CRPN(PolicyGradient):
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
     :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
-        the last result. "auto" is 0.92 with the action-value critic (0.8 for choices), else 0. Unused with ACRPN's ``epsilon``.
+        the last result. "auto" is 0.92 with the action-value critic (0.8 for choices), else 0. Unused with ``epsilon``.
     :param gamma: The discount factor. "auto" is 0.995, which the action-value critic grows into.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns

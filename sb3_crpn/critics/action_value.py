@@ -13,13 +13,13 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.actions.base import ActionModel, LocalModel
+from sb3_crpn.actions.base import ActionModel, Experience, LocalModel
 from sb3_crpn.critics.base import CriticFit, Signal
 from sb3_crpn.critics.examples import MAX_NUMBERS, Examples, ReplaySampler
 from sb3_crpn.critics.outliers import RewardCeiling
 from sb3_crpn.critics.q_network import N_CHANGES, QNetwork
 from sb3_crpn.critics.replay import Replay, Rows
-from sb3_crpn.critics.returns import CUT_OFF
+from sb3_crpn.critics.returns import CUT_OFF, common_level
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.critics.value_network import SCALE_RATE, fit_values, generalized_advantages, rescale_head
 from sb3_crpn.parts import Part, Recipe, Settings
@@ -78,6 +78,7 @@ class ActionValueCritic(Part):
     :param pretrained: Whether the policy was trained before this critic was
     :param experience: The steps that it has been shown, whether or not the replay still has them
     :param error: The mean squared error of its last round, in standardized units
+    :param level: The replay's ``common_level``, as long as no episode in it terminates
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
@@ -89,6 +90,7 @@ class ActionValueCritic(Part):
     pretrained: bool = False
     experience: int = 0
     error: float = 1.0
+    level: float | None = None
 
     @property
     def kind(self) -> str:
@@ -131,6 +133,7 @@ class ActionValueCritic(Part):
         if now.gamma_is_default:  # with little data, a long horizon only adds error (Jiang et al., 2015)
             now = replace(now, gamma=min(now.gamma, 1 - 1 / (FIRST_HORIZON + self.experience / STEPS_PER_HORIZON)))
         sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
+        self._follow_level(None if sampler.can_end else replay, now.gamma)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
         per_round = min(ROUND, MAX_NUMBERS // sampler.width)
         n_rounds = math.ceil(n_samples / max(per_round, now.batch_size))
@@ -140,14 +143,16 @@ class ActionValueCritic(Part):
                 examples = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
                 self.error = self._fit(examples, now, first, last)
 
-        steps, outputs, values = sampler.states()
+        steps, outputs, values, visits = sampler.states()
+        experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits)
         fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
             fit=CriticFit(rate, self.error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
-            kl_share=(share := self._kl_share(replay)),
-            local_model=lambda distribution: self.actions.local_model(outputs, distribution, self.experience, share, now),
+            kl_share=experience.trust,
+            max_kl=self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks)),
+            local_model=lambda distribution: self.actions.local_model(outputs, distribution, experience, now),
         )
 
     def _take_in(self, rollout: Rollout, replay: Replay, policy: ActorCriticPolicy, now: Settings) -> None:
@@ -159,12 +164,24 @@ class ActionValueCritic(Part):
         earlier, self.ceiling = self.ceiling, self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
         if self.ceiling.has_fallen_from(earlier):
             network.values.forget()
+            self.level = None
         if now.normalize_observations and not rollout.originals.restores_observations:
             network.observations.take_statistics(scaling_of(policy).observations)
         elif now.normalize_observations or network.extractor is None:
             network.observations.observe(new.obs, keep_whole=network.extractor is not None)
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
+
+    def _follow_level(self, endless: Replay | None, gamma: float) -> None:
+        """Left to the fit, it would creep into the values over hundreds of rounds, and drown their differences."""
+        earlier, self.level, moments = self.level, None, self.network.values
+        if endless is not None:
+            rewards = self.ceiling.clip(endless.rows.rewards[np.flatnonzero(endless.rows.kinds[: endless.size()] != CUT_OFF)])
+            self.level = common_level(rewards, gamma)
+            if not moments.count:
+                moments.mean.fill_(self.level)
+            elif earlier is not None:
+                moments.mean += self.level - earlier
 
     def _kl_share(self, replay: Replay) -> float:
         patience = PRETRAINED_PATIENCE if self.pretrained else 1

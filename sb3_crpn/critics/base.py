@@ -30,12 +30,14 @@ class Signal:
     :param steps: Where the policy is to be differentiated, with a weight for each step
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
     :param kl_share: The share of the KL limit that the critic is good for
+    :param max_kl: The divergence beyond which it says nothing, whatever the limit
     """
 
     steps: Batch
     spread: float
     fit: CriticFit | None = None
     kl_share: float = 1.0
+    max_kl: float = float("inf")
 
 
 class Critic(Protocol):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_crpn.actions.base import ActionModel, Outputs
+from sb3_crpn.actions.base import ActionModel, Outputs, Visits
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.replay import Replay, Rows
 from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
@@ -51,6 +52,7 @@ class _Seen(NamedTuple):
     masks: th.Tensor | None
     distribution: Any
     values: th.Tensor
+    traces: th.Tensor
 
 
 class ReplaySampler:
@@ -60,8 +62,7 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.now = replay, network, actions, actor, now
         self.as_seen, self.recent = rollout.originals.as_seen, max(RECENT_STEPS, len(rollout.rewards))
         self.masked = bool(scaling_of(actor.policy).needs_masks)
-        # Long traces hold the values to an older policy's. Where episodes can end, that is what keeps one critic sober.
-        self.can_fail = TERMINAL in replay.rows.kinds[: replay.size()]
+        self.can_end = TERMINAL in replay.rows.kinds[: replay.size()]
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else get_flattened_obs_dim(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(get_flattened_obs_dim(network.space), actions.n_outputs), 2))
@@ -82,14 +83,12 @@ class ReplaySampler:
             masks = self._tensor(rows.masks) | ~known[:, None]
         distribution = self.actor.distribution(obs, actions if self.actor.policy.action_space.shape else actions[:, 0], masks)
         prepared, moments = self.network.prepare(self._tensor(rows.obs)), self.network.values
-        values = self.actions.expected_value(self.network.at(prepared), distribution, known, self.now.rng)
-        # A network that is not yet trained counts as zero
-        return _Seen(
-            obs, prepared, actions, masks, distribution, rescale(moments.mean, moments.std, values) * (moments.count > 0)
-        )
+        values, traces = self.actions.appraise(self.network.at(prepared), distribution, actions, known, self.can_end, self.now)
+        values = rescale(moments.mean, moments.std * (moments.count > 0), values)  # an untrained network adds nothing
+        return _Seen(obs, prepared, actions, masks, distribution, values, traces)
 
-    def states(self) -> tuple[Batch, Outputs, np.ndarray]:
-        """Where the policy is to be improved, the critic there, and those states' values."""
+    def states(self) -> tuple[Batch, Outputs, np.ndarray, Visits | None]:
+        """Where the policy is to be improved, the critic there, those states' values, and what was done in them before."""
         rows = self.replay.at(self._ages(min(N_STATES, self.block), recent_share=0.5))
         if self.masked and rows.masks is not None:
             known = np.flatnonzero(rows.masks.any(1))
@@ -101,7 +100,14 @@ class ReplaySampler:
             Batch(seen.obs, drawn, np.ones(count, dtype=bool), np.zeros(count), seen.masks),
             outputs,
             seen.values.cpu().numpy(),
+            self._visits(rows),
         )
+
+    def _visits(self, rows: Rows) -> Visits | None:
+        if not isinstance(self.network.space, spaces.Discrete):
+            return None
+        past = np.flatnonzero(self.replay.rows.kinds[: self.replay.size()] != CUT_OFF)
+        return np.ravel(rows.obs), np.ravel(self.replay.rows.obs[past]), self.replay.rows.actions[past]
 
     @th.no_grad()
     def examples(self, count: int, ceiling: float) -> Examples:
@@ -110,9 +116,8 @@ class ReplaySampler:
         blocks = []
         for block in np.array_split(ages.ravel(), max(round(ages.size / self.block), 1)):
             seen = self._look_at(rows := self.replay.at(block))
-            traces = th.ones_like(seen.values) if self.can_fail else self.actions.traces(seen.distribution, seen.actions)
             blocks.append(
-                (seen.prepared, seen.actions, seen.values, traces, self._tensor(rows.rewards), self._tensor(rows.kinds))
+                (seen.prepared, seen.actions, seen.values, seen.traces, self._tensor(rows.rewards), self._tensor(rows.kinds))
             )
         prepared, actions, *columns = (map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
         values, traces, rewards, kinds = (column.cpu().numpy().astype(float).reshape(ages.shape) for column in columns)

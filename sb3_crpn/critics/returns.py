@@ -16,3 +16,10 @@ def lambda_returns(rewards: np.ndarray, values: np.ndarray, kinds: np.ndarray, g
         following = values[:, t + 1] + traces[:, t + 1] * (returns[:, t + 1] - values[:, t + 1])
         returns[:, t] = np.where(kinds[:, t] == CUT_OFF, values[:, t], rewards[:, t] + discounts[:, t] * following)
     return returns[:, :-1]
+
+
+def common_level(rewards: np.ndarray, gamma: float) -> float:
+    """What the mean reward is worth for ever (Naik et al., 2024), as far as it stands out by over two deviations."""
+    mean, deviation = float(rewards.mean()), float(rewards.std())
+    offset = mean - 4 * deviation**2 / mean if abs(mean) > 2 * deviation else 0.0
+    return offset / max(1 - gamma, 1 / len(rewards))

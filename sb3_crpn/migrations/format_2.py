@@ -83,7 +83,7 @@ def _critic_state(state: dict[str, Any]) -> dict[str, Any]:
     state = {name.replace("inherited", "pretrained"): value for name, value in state.items()}
     if "network" in state:
         state["network"] = state["network"] | {f"change_head.{name}": value for name, value in change_head.items()}
-    return state | dict(kind=kind, error=1.0, ceiling=ceiling, optimizer=optimizer, actions=actions)
+    return state | dict(kind=kind, error=1.0, level=None, ceiling=ceiling, optimizer=optimizer, actions=actions)
 
 
 def scaling_state(state: dict[str, th.Tensor], needs_masks: th.Tensor) -> dict[str, th.Tensor]:

@@ -83,7 +83,7 @@ class Actor:
         policy = uncompiled(policy)
         policy.set_training_mode(False)
         obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
-        features = th.zeros(1, policy.features_dim, device=policy.device)
+        features = th.linspace(-1, 1, policy.features_dim, device=policy.device)[None]  # at zero, new networks all agree
         with ExitStack() as stack:
             for extractor in {policy.pi_features_extractor, policy.vf_features_extractor}:
                 stack.enter_context(patch.object(extractor, "forward", lambda _: features))

@@ -78,7 +78,7 @@ def _masked(distribution: Any, masks: th.Tensor) -> Any:
 
 
 def checked_masks(masks: Any, space: spaces.Space, count: int, first: int = 0) -> np.ndarray:
-    """``count`` rows of booleans, true for any positive number. ``first`` is the index of the environment that the first is for."""
+    """``count`` rows of booleans, true for any positive number. ``first`` is the first row's environment."""
     sizes, array = choice_sizes(space), np.asarray(masks)
     if not sizes or array.size != count * sum(sizes) or array.dtype.kind not in "biuf" or not (array >= 0).all():
         expected = f"{sum(sizes)} booleans or counts for each of {count} environments" if sizes else "none"

@@ -70,7 +70,7 @@ class CubicRule(Part):
         """``spent`` is the divergence that the update has already caused. A lowered limit still leaves as much again."""
         if now.target_kl is None:
             return Bounds(now.alpha, math.inf)
-        floor, limit = now.alpha, now.target_kl * signal.kl_share
+        floor, limit = now.alpha, min(now.target_kl * signal.kl_share, signal.max_kl)
         if now.adaptive_kl:
             floor *= self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
             limit *= self.pace.adapt(gradient, coordinates)

@@ -66,7 +66,12 @@ class Beta:
         return scores, self.logarithmic * np.diag(weights @ scores) - weights.sum() * self.fisher(theta)
 
     def moved(self, theta: np.ndarray, step: np.ndarray) -> np.ndarray:
-        return np.clip(theta * np.exp(step.clip(-20, 20)) if self.logarithmic else theta + step, *CONCENTRATIONS)
+        return bounded(theta * np.exp(step.clip(-20, 20)) if self.logarithmic else theta + step)
+
+
+def bounded(concentrations: np.ndarray) -> np.ndarray:
+    """Too high ones are lowered together, which leaves the mean where it is."""
+    return np.clip(concentrations / max(concentrations.max() / CONCENTRATIONS[1], 1), *CONCENTRATIONS)
 
 
 Family = Softmax | Beta

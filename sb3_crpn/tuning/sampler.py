@@ -117,8 +117,8 @@ class CubicSampler(BaseSampler):
         self._raise_error_if_multi_objective(study)
         if n_choices(key := key_of(param_name, param_distribution)) > MAX_CHOICES:
             raise ValueError(
-                f"{param_name!r} has {n_choices(key):,} choices, and CubicSampler takes at most {MAX_CHOICES:,}. Split it into "
-                "several parameters, use suggest_int if they have an order, or use Optuna's TPESampler."
+                f"{param_name!r} has {n_choices(key):,} choices, and CubicSampler takes at most {MAX_CHOICES:,}. Split it "
+                "into several parameters, use suggest_int if they have an order, or use Optuna's TPESampler."
             )
         # The distribution is brought up to date once for each trial, whichever thread runs it, and again for an edited range
         owner = _identity(study, trial)
@@ -205,12 +205,13 @@ class CubicSampler(BaseSampler):
         }
 
     def _neighbours(self, thetas: Thetas, critic: "Critic", rng: np.random.Generator) -> np.ndarray:
-        """The best trial, with one of its choices drawn afresh."""
+        """The best trial, with one of its choices drawn afresh, or two, since the nearest are soon all tried."""
         table, rows = self._table(thetas, critic.keys, rng, NEIGHBOURS), np.arange(NEIGHBOURS)
         sizes = np.array([n_choices(key) for key in critic.keys])
         table = np.where(np.isnan(critic.best), table, np.where(sizes, critic.best, critic.best.clip(0, 1)))
-        columns = rng.choice(np.flatnonzero(sizes), NEIGHBOURS)
-        table[rows, columns] = rng.integers(sizes[columns])
+        for changed in (rows, rows[::2]):
+            columns = rng.choice(np.flatnonzero(sizes), len(changed))
+            table[changed, columns] = rng.integers(sizes[columns])
         return table
 
     def _plan(self, study: Study, trial: FrozenTrial, thetas: Thetas, critic: "Critic", history: History) -> dict[str, float]:

@@ -9,7 +9,7 @@ from optuna.study import Study
 from optuna.trial import FrozenTrial
 from scipy.special import betaincinv
 
-from sb3_crpn.tuning.families import CONCENTRATIONS
+from sb3_crpn.tuning.families import bounded
 from sb3_crpn.tuning.history import History
 from sb3_crpn.tuning.spaces import key_of, n_choices, to_draw, to_value
 
@@ -46,7 +46,7 @@ def _beta_like(positions: np.ndarray) -> list[float]:
         return [1.0, 1.0]
     mean = inside.mean()
     total = mean * (1 - mean) / max(inside.var(), 1e-12) - 1
-    return (np.array([mean, 1 - mean]) * min(total, CONCENTRATIONS[1])).clip(*CONCENTRATIONS).tolist()
+    return bounded(np.array([mean, 1 - mean]) * total).tolist()
 
 
 def catch_up(

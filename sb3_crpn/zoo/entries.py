@@ -15,12 +15,15 @@ _WORDS = {"true": True, "false": False, "none": None}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def check_ids(config: str, env_id: str, is_atari: bool) -> None:
-    """The Zoo takes the default entry in silence, also where the task's own is there in another letter case."""
-    if not config.endswith((".yml", ".yaml")):
-        return
+def read(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
+    """A YAML file's entries, whatever the locale."""
     with Path(config).open("rb") as file:
-        content = yaml.safe_load(file)
+        _check_ids(content := yaml.safe_load(file), config, env_id, is_atari)
+    return content
+
+
+def _check_ids(content: Any, config: str, env_id: str, is_atari: bool) -> None:
+    """The Zoo takes the default entry in silence, also where the task's own is there in another letter case."""
     if not isinstance(content, dict) or not isinstance(content.get(env_id, {}), dict):
         raise ValueError(f"{config} has no settings for {env_id}. Write '{env_id}:', and indent its keys below that.")
     ids = list(map(str, content))

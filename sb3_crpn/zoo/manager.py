@@ -2,10 +2,11 @@
 
 import argparse
 import inspect
+import sys
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -107,12 +108,24 @@ class Manager(ExperimentManager):
             trial.set_user_attr("entries", Path(self.config).name)
         return super().objective(trial)
 
+    def _read_as_typed(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The Zoo knows YAML only by a lower-case suffix, and in the locale's encoding. So it gets the entries as a module."""
+        if Path(config := self.config).suffix.lower() not in (".yml", ".yaml"):
+            return super().read_hyperparameters()
+        module = ModuleType(f"the file {config!r}")
+        vars(module).update(hyperparams=entries.read(config, self.env_name.gym_id, self._is_atari))
+        self.config, sys.modules[module.__name__] = module.__name__, module
+        try:
+            return super().read_hyperparameters()
+        finally:
+            self.config = config
+            del sys.modules[module.__name__]
+
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Check names and read numbers before anything is built. The run's config.yml keeps the text as it was typed."""
         if self.algo not in ALGORITHMS:
             return super().read_hyperparameters()
-        entries.check_ids(self.config, self.env_name.gym_id, self._is_atari)
-        typed, saved = super().read_hyperparameters()
+        typed, saved = self._read_as_typed()
         hyperparams, shared = entries.parse(ALGORITHMS[self.algo], typed)
         saved.update(shared)
         if hyperparams.get("n_timesteps") is None:

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_crpn import CRPN
+from sb3_crpn.actions.base import Experience
 from sb3_crpn.actions.categorical import FIRST_REGRET
 from sb3_crpn.critics.action_value import ActionValues
 from sb3_crpn.critics.examples import ReplaySampler
@@ -38,18 +39,27 @@ def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
             legal.double() @ logits if isinstance(space, spaces.MultiBinary) else logits[legal + offsets].sum(1)
         ).log_softmax(0)
 
-    def cost(logits):
+    def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
         return -log_probs(logits).exp() @ values / regret - FIRST_REGRET * log_probs(logits).mean()
+
+    best = th.zeros_like(actor.vector().double(), requires_grad=True)
+    search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
+    search.step(lambda: (search.zero_grad(), (loss := barrier(best)).backward(), loss)[-1])
+
+    def cost(logits):
+        return -log_probs(best.detach()).exp() @ log_probs(logits)
 
     def outputs(_):
         return found.expand(2, -1)
 
     steps = Batch(th.ones(2, 1), legal[:2].squeeze(1), np.ones(2, bool), np.zeros(2), th.tensor([mask] * 2) > 0)
-    signal = ActionValues(steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, 1, 1.0, now))
+    signal = ActionValues(
+        steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, Experience(1, 1), now)
+    )
     estimate, theta = pathwise.estimate(actor, signal, None, now), actor.vector().double()
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
-    expected = actions.expected_value(outputs, distribution, th.tensor([True, False]), None).detach()
+    expected = actions.appraise(outputs, distribution, legal[:2], th.tensor([True, False]), True, now)[0].detach()
     np.testing.assert_allclose(expected, [log_probs(theta).exp() @ values, found[0, -1]], atol=1e-5)
     np.testing.assert_allclose(estimate.gradient, th.func.grad(cost)(theta), atol=1e-5)
     np.testing.assert_allclose(
@@ -91,6 +101,17 @@ def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
     env = bandits(lambda obs, action, rng: -np.sum(action != np.multiply(best, obs[0] > 0)), actions=space)
     model = CRPN("MlpPolicy", env, n_critic_updates=16, seed=0).learn(4096)
     assert act(model, np.float32([[0.7], [-0.7]])).tolist() == [best, np.multiply(best, 0).tolist()]
+
+
+def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visited_one():
+    model = CRPN("MlpPolicy", Toy(spaces.Discrete(3), spaces.Discrete(2)), device="cpu")
+    actions, uniform = model._parts.critic.actions, th.distributions.Categorical(logits=th.zeros(3, 2))
+    # The second action loses 1 everywhere. State 0 has tried it, state 1 never has, and state 2 is nearly new.
+    visits = np.arange(3), np.repeat([0, 0, 1, 2], [39, 1, 40, 1]), np.repeat([0, 1, 0, 0], [39, 1, 40, 1])[:, None]
+    found = th.tensor([[0.0, 0, -1, 0]] * 3)
+    local = actions.local_model(lambda _: found, uniform, Experience(100, 1, visits), model._settings())
+    tried, untried, new = 0.5 - local.slopes[:, 0, 1]
+    assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5
 
 
 def test_thousands_of_actions_and_states_train():

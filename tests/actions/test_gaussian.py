@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 
 from sb3_crpn import CRPN
-from tests.helpers import Toy, actor_of, bandits, logged
+from sb3_crpn.actions.base import Experience
+from tests.helpers import Toy, act, actor_of, bandits, logged
 
 
 def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horizon():
@@ -16,7 +18,7 @@ def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horiz
     actions.follow(model.policy)
     for _ in range(200):
         local = actions.local_model(
-            lambda a: a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, 1, 1.0, model._settings()
+            lambda a: a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, Experience(1, 1), model._settings()
         )
     assert local.noise_cost == pytest.approx(0.1**2 * (2 + 6) / 2 / (1 - 0.9), rel=0.03)
 
@@ -45,3 +47,14 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
     assert [log["train/std"] for log in logged(model, 64)] == pytest.approx([3, 2, 1, 1])
     with pytest.raises(ValueError, match=r"noise.*Gaussian.*ent_coef"):
         algorithm("MlpPolicy", "CartPole-v1", noise=0.1)
+
+
+def test_the_warm_up_searches_widely_although_every_action_costs():
+    logs = logged(CRPN("LinearPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), n_critic_updates=8, seed=0), 8192)
+    assert max(log["train/std"] for log in logs) > 0.55 and logs[-1]["train/std"] < 0.35
+
+
+def test_high_noise_buys_no_longer_steps():
+    env = bandits(lambda obs, action, rng: action[0])
+    model = CRPN("LinearPolicy", env, noise=0.5, target_kl=100, alpha=0.01, n_critic_updates=8, seed=0)
+    assert 0.1 < abs(act(model.learn(256), np.float32([[-1], [1]]))).max() < 0.5

@@ -20,7 +20,7 @@ from tests.helpers import Toy, actor_vector, logged, same, state_of
 
 @pytest.mark.parametrize("algorithm", [CRPN, ACRPN])
 def test_the_defaults_solve_cartpole(algorithm):
-    model = algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(30_000)
+    model = algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(16_000)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 

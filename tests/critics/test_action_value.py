@@ -96,12 +96,19 @@ def test_a_policy_that_was_trained_elsewhere_gets_a_longer_warm_up():
     assert [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)] == pytest.approx([0.7 / 4**2, 0.7 / 32**2])
 
 
+@pytest.mark.parametrize("offset", [-1000, 1000])
+def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
+    env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
+    model = CRPN("MlpPolicy", env, n_critic_updates=16, seed=0).learn(5120)
+    assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.2)
+
+
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     def flip(callback):
         buffer = callback.model.rollout_buffer
         buffer.rewards[:] = -((buffer.actions.clip(-1, 1)[..., 0] + buffer.observations[..., 0]) ** 2)
 
-    model = CRPN("MlpPolicy", Copy(), n_critic_updates=8, averaging=0, seed=0).learn(8192)  # an average follows later
+    model = CRPN("MlpPolicy", Copy(), averaging=0, seed=0).learn(8192)  # an average follows later
     model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 

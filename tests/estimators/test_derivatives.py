@@ -115,7 +115,7 @@ def test_at_the_saddle_the_algorithms_own_updates_do_the_same(algorithm, kwargs,
 
 @pytest.mark.parametrize("seed", range(3))
 def test_default_shrinkage_keeps_the_saddles_curvature(seed):
-    log = logged(tabular_model(SADDLE, seed=seed, normalize_observations=False), 1)[0]
+    log = logged(tabular_model(SADDLE, seed=seed, critic="value", normalize_observations=False), 1)[0]
     assert log["train/hessian_trust"] > 0.8 and log["train/min_curvature"] < -0.1
 
 

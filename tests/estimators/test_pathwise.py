@@ -9,6 +9,7 @@ from scipy.linalg import solve_discrete_are
 
 from sb3_crpn import CRPN
 from sb3_crpn.actions import gaussian
+from sb3_crpn.actions.base import Experience
 from sb3_crpn.estimators import pathwise
 from tests.helpers import Toy, collect, dense
 
@@ -46,7 +47,9 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
         now, actions = model._settings(), model._parts.critic.actions
         return replace(
             signal,
-            local_model=lambda normal: actions.local_model(lambda a: q(signal.steps.obs, a)[:, None], normal, 1, 0.0, now),
+            local_model=lambda normal: actions.local_model(
+                lambda a: q(signal.steps.obs, a)[:, None], normal, Experience(1, 0.0), now
+            ),
         )
 
     monkeypatch.setattr(gaussian, "_normal", lambda like, rng: th.arange(like.numel()).cos().view_as(like))

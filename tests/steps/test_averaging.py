@@ -12,7 +12,8 @@ SMALL = dict(n_steps=16, n_critic_updates=1, hessian=None, normalize_observation
 
 
 def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(monkeypatch):
-    model, take, starts, results = CRPN("LinearPolicy", Toy(), averaging=0.5, **SMALL), Move.take, [], []
+    model = CRPN("LinearPolicy", Toy(), averaging=0.5, target_kl=None, **SMALL)  # a limit could shorten the lead
+    take, starts, results = Move.take, [], []
 
     def watched(*args):
         starts.append(actor_vector(model))
@@ -21,7 +22,6 @@ def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(m
         return kl
 
     monkeypatch.setattr(Move, "take", watched)
-    model.target_kl = lambda remaining: 2 - remaining * 1.9  # a limit that rises never shortens the lead
     model.learn(16 * 16)
     average = results[0]
     for count, result in enumerate(results, start=1):
@@ -53,7 +53,8 @@ def test_the_last_result_plays_while_callbacks_see_the_average(activation):
     lead = model._parts.averaging.lead = th.full_like(average, 0.2)
     told = []
     hook = Hook(lambda callback: (seen.append(actor_vector(model)), told.append(callback.locals["log_probs"])))
-    model.collect_rollouts(model.env, model._init_callback(hook), model.rollout_buffer, 16)
+    model.train = lambda: None
+    model.learn(16, hook, log_interval=None, reset_num_timesteps=False)
     steps = steps_of(model)
     assert all(th.equal(each, average) for each in seen) and actor.log_prob(steps.obs, steps.actions).mean() < -100
     with actor.moved(lead):

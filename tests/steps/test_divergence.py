@@ -45,4 +45,5 @@ def test_target_kl_holds_for_a_policy_that_builds_its_own_distribution(leaves_an
             return self.predict_values(obs), own.log_prob(actions), own.entropy()
 
     old, model = (CRPN(Own, "CartPole-v1", n_steps=512, alpha=0.01, target_kl=0.01, seed=0, device="cpu") for _ in range(2))
+    assert model.critic == "value"  # the other needs the whole distribution
     assert 0.003 < enumerated_kl(old.policy, model.learn(512).policy, steps_of(model).obs, [[0], [1]]) < 0.013

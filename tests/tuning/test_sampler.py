@@ -223,9 +223,7 @@ def test_only_critic_none_turns_the_critic_off():
 
 
 @pytest.mark.parametrize(("critic", "trials"), [("gp", 20), (None, 60)])
-@pytest.mark.parametrize(
-    "second", [dict(low=0, high=10), dict(low=0.85, high=1.5), dict(low=1e-3, high=1e3, log=True)], ids=str
-)
+@pytest.mark.parametrize("second", [dict(low=0, high=10), dict(low=0.85, high=1.5), dict(low=-5, high=2)], ids=str)
 def test_an_edited_range_keeps_what_was_learned_about_the_values(critic, trials, second):
     study = run(lambda trial: abs(trial.suggest_float("x", 0, 1) - 0.9), trials, critic=critic)
     study.sampler = CubicSampler(seed=0, critic=critic)
@@ -253,6 +251,11 @@ def test_constraints_steer_the_search(critic, trials, by_function):
     function = (lambda trial: [sum(trial.params.values()) - 0.6]) if by_function else None
     study = run(objective, trials, "maximize", critic=critic, constraints_func=function)
     assert np.mean([trial.value <= 0.6 for trial in study.trials[-20:]]) > 0.3 and 0.57 < study.best_value <= 0.6
+
+
+def test_a_distribution_at_its_narrowest_keeps_its_mean():
+    theta = Beta(logarithmic=True).moved(np.array([9900.0, 100.0]), np.ones(2))
+    assert theta[0] / theta.sum() == pytest.approx(0.99)
 
 
 def test_choices_are_still_tried_while_floats_are_polished():

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import MagicMock
 
 import gymnasium as gym
@@ -48,8 +49,17 @@ def test_train_resume_and_enjoy(zoo, algo):
         assert file in output and "Mean reward" in output
 
 
+def test_a_yaml_file_is_read_whatever_its_suffixs_case_and_the_locale(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_zoo3.exp_manager.open", partial(open, encoding="ascii"), raising=False)
+    for run, name in enumerate(["mine.YML", "./mine.yaml"], start=1):
+        (tmp_path / name).write_text("CartPole-v1: {policy: MlpPolicy, n_timesteps: 8, n_steps: 8}  # réglé", encoding="utf-8")
+        assert name in zoo(f"train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file {name}")
+        assert CRPN.load(RUN.format(run)).num_timesteps == 8
+
+
 def test_yaml_as_people_type_it_on_training_and_on_resume(zoo, tmp_path):
-    text = "CartPole-v1:\n policy: MlpPolicy\n n_timesteps: 2e2\n n_envs: 1e0\n n_steps: 1e2\n alpha: lin_1e4\n target_kl: 1e-2\n learning_rate: 1e-3\n"
+    text = "CartPole-v1:\n policy: MlpPolicy\n n_timesteps: 2e2\n n_envs: 1e0\n n_steps: 1e2\n"
+    text += " alpha: lin_1e4\n target_kl: 1e-2\n learning_rate: 1e-3\n"
     (tmp_path / "mine.yml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     command = "train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml"
     zoo(command)
