@@ -21,7 +21,8 @@ LAST_REGRET = 0.05
 FIRST_EXPERIENCE = 2  # from here on it falls
 GREED = 2.0
 NEWTON_STEPS = 8
-DAMPING = 2e-4
+DAMPING = 0.01
+TABULAR_DAMPING = 2e-4  # a one-hot input has a tiny variance, where a standardized one has 1
 
 
 @dataclass
@@ -110,9 +111,8 @@ class CategoricalActions(Part):
             losses = losses / (1 + self._missed_turns(*experience.visits).to(losses) ** 2)
         regret = max(FIRST_REGRET * min(FIRST_EXPERIENCE / experience.amount, 1.0), LAST_REGRET) + now.ent_coef
         wanted = inverse_gap(losses, regret * uniform) if losses.any() else probs
-        return LocalModel(
-            log_probs, probs - wanted, lambda change: probs * (change - (probs * change).sum(2, keepdim=True)), DAMPING
-        )
+        damping = TABULAR_DAMPING if self._tabular else DAMPING
+        return LocalModel(log_probs, probs - wanted, lambda v: probs * (v - (probs * v).sum(2, keepdim=True)), damping)
 
 
 def _losses(values: th.Tensor, log_probs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:

@@ -43,6 +43,8 @@ MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
 PRETRAINED_PATIENCE = 8  # times as long, for a policy that has something to lose
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
+CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
+MIN_CLARITY = 0.1
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
 
@@ -137,11 +139,12 @@ class ActionValueCritic(Part):
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
         per_round = min(ROUND, MAX_NUMBERS // sampler.width)
         n_rounds = math.ceil(n_samples / max(per_round, now.batch_size))
-        rate = now.learning_rate * min(MATURE_STEPS / self.experience, 1.0) ** 0.5
+        clarity = self._clarity()
+        rate = clarity * now.learning_rate * min(MATURE_STEPS / self.experience, 1.0) ** 0.5
         with portable_kernels(self.network):
             for first, last in pairwise(np.linspace(rate, FINAL_RATE * rate, n_rounds + 1).tolist()):
                 examples = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
-                self.error = self._fit(examples, now, first, last)
+                self.error = self._fit(examples._replace(ages=clarity * examples.ages), now, first, last)
 
         steps, outputs, values, visits = sampler.states()
         experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits)
@@ -182,6 +185,12 @@ class ActionValueCritic(Part):
                 moments.mean.fill_(self.level)
             elif earlier is not None:
                 moments.mean += self.level - earlier
+
+    def _clarity(self) -> float:
+        """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, so that it averages more steps."""
+        if self.experience < WARM_UP_STEPS:
+            return 1.0
+        return min(max((1 - self.error) / CLEAR_SHARE, MIN_CLARITY), 1.0)
 
     def _kl_share(self, replay: Replay) -> float:
         patience = PRETRAINED_PATIENCE if self.pretrained else 1

@@ -83,7 +83,7 @@ class QNetwork(nn.Module):
             hidden = self.first(th.cat([prepared if self.extractor is None else self.extractor(prepared), ages, actions], 1))
         return self.body(hidden)
 
-    def changes(self, prepared: th.Tensor, goes_on: th.Tensor) -> th.Tensor:
+    def changes(self, prepared: Any, goes_on: th.Tensor) -> th.Tensor:
         """The targets of ``change_head``, of order 1, for rows in time order. ``goes_on`` is 1 where the next follows."""
         steps = (prepared.roll(-1, 0) - prepared).mul_(goes_on)
         return steps.div_(steps.square().mean(0).sqrt() + 1e-3).clamp_(-5, 5) @ self.directions

@@ -57,7 +57,7 @@ class CubicSampler(BaseSampler):
     # What a sampler that was pickled with a study by an earlier release lacks
     _has_critic = False
     _n_startup_trials = 0
-    _constraints_func = None
+    _constraints_func: Any = None
 
     def __init__(
         self,
