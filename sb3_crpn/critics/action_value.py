@@ -187,7 +187,7 @@ class ActionValueCritic(Part):
                 moments.mean += self.level - earlier
 
     def _clarity(self) -> float:
-        """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, so that it averages more steps."""
+        """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, and so averages more."""
         if self.experience < WARM_UP_STEPS:
             return 1.0
         return min(max((1 - self.error) / CLEAR_SHARE, MIN_CLARITY), 1.0)
