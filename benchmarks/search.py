@@ -1,4 +1,4 @@
-"""CubicSampler beside random search, TPE and Optuna's GPSampler: the best value after 30, 60 and 200 trials, and the cost."""
+"""CubicSampler beside random search and TPE: the best value after 30, 60 and 200 trials, and the cost."""
 
 import argparse
 import time
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import optuna
-import torch as th
 from scipy.stats import sem
 from sklearn.datasets import load_diabetes
 from sklearn.ensemble import GradientBoostingRegressor
@@ -18,7 +17,6 @@ from sklearn.model_selection import train_test_split
 from benchmarks.jobs import RESULTS, Record, run_missing, select
 from benchmarks.report import table
 from examples.search_feature_masks import FeatureMasks
-from sb3_crpn.solvers import CubicModel, CubicSolution, get_solver
 from sb3_crpn.tuning import CubicSampler
 
 Objective = Callable[[optuna.Trial], float]
@@ -140,11 +138,6 @@ def boosting(seed: int) -> Objective:
     return objective
 
 
-class NoHessian:
-    def solve(self, model: CubicModel, alpha: float) -> CubicSolution:
-        return get_solver("cauchy").solve(CubicModel(model.gradient, th.zeros_like), alpha)
-
-
 PROBLEMS: dict[str, Callable[[int], Objective]] = {"masks": FeatureMasks} | {
     problem.__name__: problem for problem in (categorical, mixed, chain, coupled, hartmann, conditional, boosting)
 }
@@ -155,8 +148,6 @@ SAMPLERS: dict[str, tuple[Any, int, range]] = {
     "TPE": (optuna.samplers.TPESampler, 200, SEEDS),
     "Cubic": (CubicSampler, 200, SEEDS),
     "Multivariate TPE": (partial(optuna.samplers.TPESampler, multivariate=True, group=True), 60, SEEDS),
-    "Cubic, no Hessian": (partial(CubicSampler, solver=NoHessian()), 60, SEEDS),
-    "GPSampler": (optuna.samplers.GPSampler, 60, SEEDS[:8]),
 }
 BUDGETS = (30, 60, 200)
 

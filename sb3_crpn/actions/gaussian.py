@@ -110,7 +110,7 @@ class GaussianActions(Part):
         pull = NOISE_PULL * (now.noise == "auto" and steepness > 0)
         if self.ceiling is None:  # noise that is not ours was chosen by the user, or learned elsewhere, and is never exceeded
             ours = (log_std.mean(0) - math.log(INITIAL_NOISE)).abs() < 1e-3
-            self.ceiling = th.where(ours, math.inf, log_std.mean(0))
+            self.ceiling = th.where(ours, math.log(SEARCH_LENGTH), log_std.mean(0))
         if steepness:
             with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
                 inside = mean - excess

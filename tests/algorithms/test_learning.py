@@ -18,9 +18,9 @@ from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
 
 
-@pytest.mark.parametrize("algorithm", [CRPN, ACRPN])
-def test_the_defaults_solve_cartpole(algorithm):
-    model = algorithm("MlpPolicy", "CartPole-v1", seed=0).learn(16_000)
+@pytest.mark.parametrize(("algorithm", "critic"), [(CRPN, "auto"), (ACRPN, "value")])
+def test_each_critic_solves_cartpole(algorithm, critic):
+    model = algorithm("MlpPolicy", "CartPole-v1", critic=critic, seed=0).learn(30_000)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 

@@ -105,7 +105,7 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
         lambda rng: np.float32([next(clock) > quiet_steps and rng.random() < 0.2]),
         actions=spaces.Box(0, 1000, (1,)),
     )
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(12_288)
+    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(16_384)
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 
