@@ -1,7 +1,7 @@
 """What the action-value critic and its estimator need to know about a kind of action."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch as th
@@ -39,18 +39,18 @@ class Experience(NamedTuple):
 
     :param amount: The steps that it has been shown, as a multiple of those that warm it up
     :param trust: The share of the KL limit that it is good for
+    :param episode_length: The replay's rows for each termination
     """
 
     amount: float
     trust: float
     visits: Visits | None = None
+    episode_length: float = float("inf")
 
 
 class ActionModel(Protocol):
     """A ``Part`` of the action-value critic. A ``distribution`` is the policy's at n states, as torch objects."""
 
-    #: Its share of the critic's recipe
-    RECIPE: ClassVar[Recipe]
     #: The widths that an action adds to the network's input, and of the network's output
     n_inputs: int
     n_outputs: int
@@ -58,6 +58,10 @@ class ActionModel(Protocol):
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
         """Whether the policy's actions and distribution are of this kind."""
+
+    @staticmethod
+    def recipe(policy: ActorCriticPolicy) -> Recipe:
+        """Its share of the critic's."""
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy) -> "ActionModel":

@@ -1,7 +1,7 @@
 """Choices: Discrete, MultiDiscrete and MultiBinary actions. All expectations are exact sums over the legal ones."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -16,9 +16,10 @@ from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
 
 # What exploration may cost, as a share of what uniform play would
-FIRST_REGRET = 0.3
-LAST_REGRET = 0.05
+FIRST_REGRET = 0.1
+LAST_REGRET = 0.02
 FIRST_EXPERIENCE = 2  # from here on it falls
+TABULAR_REGRET = 3  # times as much, since in a table no state learns from another
 GREED = 2.0
 NEWTON_STEPS = 8
 DAMPING = 0.01
@@ -33,7 +34,6 @@ class CategoricalActions(Part):
     """
 
     KIND = "categorical"
-    RECIPE: ClassVar[Recipe] = Recipe("action_value", dict(target_kl=0.1, averaging=0.8))
 
     def __post_init__(self) -> None:
         self.n_inputs = self.n_outputs = 0
@@ -43,6 +43,10 @@ class CategoricalActions(Part):
     def serves(policy: ActorCriticPolicy) -> bool:
         names = "CategoricalDistribution", "BernoulliDistribution"  # SB3's and sb3-contrib's
         return type(policy.action_dist).__name__.endswith(names)
+
+    @staticmethod
+    def recipe(policy: ActorCriticPolicy) -> Recipe:
+        return Recipe("action_value", dict(target_kl=0.2, averaging=0.8), max_hold=32)
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy) -> "CategoricalActions":
@@ -109,7 +113,8 @@ class CategoricalActions(Part):
             losses, uniform = _losses(outputs(probs.new_zeros(len(probs), 0))[:, self._columns], log_probs)
         if experience.visits is not None:
             losses = losses / (1 + self._missed_turns(*experience.visits).to(losses) ** 2)
-        regret = max(FIRST_REGRET * min(FIRST_EXPERIENCE / experience.amount, 1.0), LAST_REGRET) + now.ent_coef
+        regret = max(FIRST_REGRET * min(FIRST_EXPERIENCE / experience.amount, 1.0), LAST_REGRET)
+        regret = regret * (TABULAR_REGRET if self._tabular else 1) + now.ent_coef
         wanted = inverse_gap(losses, regret * uniform) if losses.any() else probs
         damping = TABULAR_DAMPING if self._tabular else DAMPING
         return LocalModel(log_probs, probs - wanted, lambda v: probs * (v - (probs * v).sum(2, keepdim=True)), damping)

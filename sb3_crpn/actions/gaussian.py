@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -21,6 +21,8 @@ SEARCH_LENGTH = 0.7  # the least length of the noise, as a vector, while the cri
 MAX_NOISE = 0.5
 MIN_NOISE = 1e-3
 NOISE_TIMES_COST = 0.48  # the target is this over the noise's cost
+MIN_SPREAD = 0.25  # of the values at the states of a step, in units of all targets' spread
+MAX_EPISODES = 10  # that the horizon of the cost may span
 COST_DECAY = 0.95
 NOISE_PULL = 0.3
 SMOOTHING = 0.3  # the share of the noise that the policy's cost allows for, since a deployed policy plays its mean
@@ -42,7 +44,6 @@ class GaussianActions(Part):
     """
 
     KIND = "gaussian"
-    RECIPE: ClassVar[Recipe] = Recipe("action_value", dict(target_kl=0.7, averaging=0.92), initial_noise=INITIAL_NOISE)
 
     ceiling: th.Tensor | None = None
     noise_cost: float = NOISE_TIMES_COST / INITIAL_NOISE
@@ -52,6 +53,11 @@ class GaussianActions(Part):
         space = policy.action_space
         bounded = isinstance(space, spaces.Box) and (space.high.astype(np.float64) / 2 - space.low / 2 < UNBOUNDED).all()
         return bool(bounded) and type(policy.action_dist) is DiagGaussianDistribution and not policy.squash_output
+
+    @staticmethod
+    def recipe(policy: ActorCriticPolicy) -> Recipe:
+        noise = _initial_noise(get_action_dim(policy.action_space))
+        return Recipe("action_value", dict(target_kl=1.4, averaging=0.92), initial_noise=noise, max_hold=16)
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy) -> "GaussianActions":
@@ -109,13 +115,14 @@ class GaussianActions(Part):
 
         pull = NOISE_PULL * (now.noise == "auto" and steepness > 0)
         if self.ceiling is None:  # noise that is not ours was chosen by the user, or learned elsewhere, and is never exceeded
-            ours = (log_std.mean(0) - math.log(INITIAL_NOISE)).abs() < 1e-3
+            ours = (log_std.mean(0) - math.log(_initial_noise(self.n_inputs))).abs() < 1e-3
             self.ceiling = th.where(ours, math.log(SEARCH_LENGTH), log_std.mean(0))
         if steepness:
             with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
-                inside = mean - excess
-                cost = float((value(inside) - (value(inside + noise) + value(inside - noise)) / 2).mean())
-            self.noise_cost += (1 - COST_DECAY) * experience.trust * (cost / max(1 - now.gamma, 1e-3) - self.noise_cost)
+                plain = value(inside := mean - excess)
+                cost = float((plain - (value(inside + noise) + value(inside - noise)) / 2).mean()) / _spread(plain)
+            cost /= max(1 - now.gamma, 1 / (MAX_EPISODES * experience.episode_length), 1e-3)
+            self.noise_cost += (1 - COST_DECAY) * experience.trust * (cost - self.noise_cost)
         wanted = min(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MAX_NOISE)
         least = SEARCH_LENGTH / math.sqrt(self.n_inputs) if experience.amount < 1 else MIN_NOISE
         target = self.ceiling.to(mean).clamp(max=math.log(max(wanted, least)))
@@ -126,6 +133,16 @@ class GaussianActions(Part):
             return th.stack([scale * bend + stiffness * (excess != 0) * change[:, 0], pull * change[:, 1]], dim=1)
 
         return LocalModel(both, th.stack(slopes, dim=1), curvature, DAMPING, self.noise_cost)
+
+
+def _initial_noise(n_dimensions: int) -> float:
+    return min(max(INITIAL_NOISE, SEARCH_LENGTH / math.sqrt(n_dimensions)), MAX_NOISE)
+
+
+def _spread(values: th.Tensor) -> float:
+    """From the quartiles, so that states which the policy has left behind do not make all noise look cheap."""
+    low, high = np.percentile(values.cpu().numpy(), [25, 75])
+    return max(float(high - low) / 1.35, MIN_SPREAD)
 
 
 def _normal(like: th.Tensor, rng: np.random.Generator) -> th.Tensor:

@@ -16,7 +16,8 @@ from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms import recipes
-from sb3_crpn.algorithms.base import Parts, PolicyGradient
+from sb3_crpn.algorithms.base import PolicyGradient
+from sb3_crpn.algorithms.configured import Parts
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
 from sb3_crpn.critics.base import Critic

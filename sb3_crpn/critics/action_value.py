@@ -35,10 +35,12 @@ from sb3_crpn.solvers.model import NumericalError
 N_CRITIC_UPDATES = 64
 WIDTH = 128  # at that many
 BATCH_STEPS = 256
-MAX_HOLD = 16
 MAX_FEATURES = 2**16
 ROUND = 8192  # samples between fresh targets
-FIRST_HORIZON, STEPS_PER_HORIZON = 20, 200
+FIRST_HORIZON = 20
+STEPS_PER_HORIZON = 1000
+URGENCY = 5  # times as fast, where there is an end to foresee
+CAUTION = 0.5  # of the KL limit, where a bad step can end episodes
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
 PRETRAINED_PATIENCE = 8  # times as long, for a policy that has something to lose
@@ -109,11 +111,10 @@ class ActionValueCritic(Part):
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, gae_lambda=0.8, normalize_advantage=True, adaptive_kl=False)
         return replace(
-            model.RECIPE,
-            defaults=defaults | dict(momentum=0.0, n_critic_updates=N_CRITIC_UPDATES, batch_size=256, **model.RECIPE.defaults),
+            (own := model.recipe(policy)),
+            defaults=defaults | dict(momentum=0.0, n_critic_updates=N_CRITIC_UPDATES, batch_size=256, **own.defaults),
             batch_steps=32 * round(BATCH_STEPS / growth / 32),
             min_steps=8,
-            max_hold=MAX_HOLD,
             action_model=name,
             critic_layers=list(map(int, layers or [32 * round(WIDTH * growth / 32)] * 2)),
             critic_extractor=not only_flattens(policy.pi_features_extractor),
@@ -132,8 +133,8 @@ class ActionValueCritic(Part):
     def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> ActionValues:
         assert replay is not None
         self._take_in(rollout, replay, actor.policy, now)
-        if now.gamma_is_default:  # with little data, a long horizon only adds error (Jiang et al., 2015)
-            now = replace(now, gamma=min(now.gamma, 1 - 1 / (FIRST_HORIZON + self.experience / STEPS_PER_HORIZON)))
+        if now.gamma_is_default and not self.pretrained:
+            now = replace(now, gamma=min(now.gamma, 1 - 1 / self._horizon(replay)))
         sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
         self._follow_level(None if sampler.can_end else replay, now.gamma)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
@@ -147,13 +148,14 @@ class ActionValueCritic(Part):
                 self.error = self._fit(examples._replace(ages=clarity * examples.ages), now, first, last)
 
         steps, outputs, values, visits = sampler.states()
-        experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits)
+        length = replay.size() / replay.n_terminals() if sampler.can_end else math.inf
+        experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits, length)
         fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
             fit=CriticFit(rate, self.error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
-            kl_share=experience.trust,
+            kl_share=experience.trust * (CAUTION if sampler.can_end else 1.0),
             max_kl=self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks)),
             local_model=lambda distribution: self.actions.local_model(outputs, distribution, experience, now),
         )
@@ -174,6 +176,10 @@ class ActionValueCritic(Part):
             network.observations.observe(new.obs, keep_whole=network.extractor is not None)
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
+
+    def _horizon(self, replay: Replay) -> float:
+        """With little data, a long one only adds error (Jiang et al., 2015)."""
+        return FIRST_HORIZON + self.experience / STEPS_PER_HORIZON * (URGENCY if replay.n_terminals() else 1)
 
     def _follow_level(self, endless: Replay | None, gamma: float) -> None:
         """Left to the fit, it would creep into the values over hundreds of rounds, and drown their differences."""

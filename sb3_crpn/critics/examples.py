@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from sb3_crpn.actions.base import ActionModel, Outputs, Visits
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.replay import Replay, Rows
-from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
+from sb3_crpn.critics.returns import CUT_OFF, STEP, lambda_returns
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import rescale, scaling_of
@@ -62,7 +62,7 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.now = replay, network, actions, actor, now
         self.as_seen, self.recent = rollout.originals.as_seen, max(RECENT_STEPS, len(rollout.rewards))
         self.masked = bool(scaling_of(actor.policy).needs_masks)
-        self.can_end = TERMINAL in replay.rows.kinds[: replay.size()]
+        self.can_end = replay.n_terminals() > 0
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else get_flattened_obs_dim(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(get_flattened_obs_dim(network.space), actions.n_outputs), 2))

@@ -16,6 +16,8 @@ from sb3_crpn.policies.moments import Moments, Standardizers
 from sb3_crpn.policies.shapes import flattened
 
 N_CHANGES = 32
+SAMPLED_CHANGES = 1024
+MIN_CHANGE = 0.02
 
 
 class QNetwork(nn.Module):
@@ -85,8 +87,11 @@ class QNetwork(nn.Module):
 
     def changes(self, prepared: Any, goes_on: th.Tensor) -> th.Tensor:
         """The targets of ``change_head``, of order 1, for rows in time order. ``goes_on`` is 1 where the next follows."""
-        steps = (prepared.roll(-1, 0) - prepared).mul_(goes_on)
-        return steps.div_(steps.square().mean(0).sqrt() + 1e-3).clamp_(-5, 5) @ self.directions
+        # The scales are from a sample, so that wide observations are read only once
+        stride = len(prepared) // SAMPLED_CHANGES + 1
+        scales = (goes_on[:-1:stride] * (prepared[1::stride] - prepared[:-1:stride])).square().mean(0).sqrt()
+        projected = prepared @ (self.directions / scales.clamp(min=MIN_CHANGE)[:, None])
+        return ((projected.roll(-1, 0) - projected) * goes_on).clamp_(-5, 5)
 
     def at(self, prepared: PyTorchObs) -> Callable[[th.Tensor], th.Tensor]:
         """Today's outputs, those of age zero, at some states, as a function of the encoded actions alone."""

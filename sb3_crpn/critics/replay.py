@@ -103,6 +103,9 @@ class Replay:
     def size(self) -> int:
         return min(self._added, self.capacity)
 
+    def n_terminals(self) -> int:
+        return int(np.count_nonzero(self.rows.kinds[: self.size()] == TERMINAL))
+
     def reset(self) -> None:
         """Forget everything, as after a change of task."""
         self._added = 0

@@ -54,6 +54,7 @@ class Estimate:
     accuracy: Accuracy
     error: th.Tensor | None = None
     noise_cost: float | None = None
+    probe_every: int = 1
 
 
 Estimator = Callable[[Actor, Signal, Rollout, Settings], Estimate]

@@ -19,6 +19,7 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
 
 OUTPUT_DAMPING = 0.05
+PROBE_EVERY = 4  # its trust changes slowly, and measuring it costs as much as a solve
 ACCURACY = Accuracy(tolerance=0.1, max_products=4)  # its products pass through the critic, which is no more exact than this
 
 
@@ -53,4 +54,5 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> E
         ACCURACY,
         sampling_error(terms, share),
         local.noise_cost,
+        PROBE_EVERY,
     )

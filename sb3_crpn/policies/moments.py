@@ -54,8 +54,7 @@ class Units(NamedTuple):
     clip: th.Tensor
 
 
-def standardize(shift: Any, scale: Any, clip: Any, x: Any) -> Any:
-    """For tensors or for arrays."""
+def _standardize(shift: np.ndarray, scale: np.ndarray, clip: np.ndarray, x: np.ndarray) -> np.ndarray:
     return ((x - shift) / scale).clip(-clip, clip)
 
 
@@ -87,10 +86,10 @@ class Standardizer(Moments):
         super().__setstate__(state)
 
     def forward(self, x: th.Tensor) -> th.Tensor:
-        return standardize(self.shift, self.scale, self.clip, x)
+        return (x - self.shift).div_(self.scale).clamp_(-self.clip, self.clip)  # in place, since a batch can be large
 
     def for_arrays(self) -> Callable[[np.ndarray], np.ndarray]:
-        return partial(standardize, *(buffer.numpy() for buffer in self.units()))
+        return partial(_standardize, *(buffer.numpy() for buffer in self.units()))
 
     def observe(self, samples: th.Tensor, keep_whole: bool) -> None:
         """Merge ``samples`` in, less what lies far beyond both their own bulk and all that came before."""

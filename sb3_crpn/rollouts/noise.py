@@ -25,14 +25,12 @@ class Noise:
         self._held = self._held * ~starts[:, None]
 
     def _hold(self, fresh: np.ndarray) -> np.ndarray:
-        if self.max_hold > 1:
-            kept = self.rng.random((len(fresh), 1)) * (self._held + 1) < self._held % self.max_hold
-            self._draws, self._held = (
-                fresh if self._draws is None else np.where(kept, self._draws, fresh),
-                self._held * kept + 1,
-            )
-            return self._draws
-        return fresh
+        if self.max_hold == 1:
+            self._draws, self._held = None, 0
+            return fresh
+        kept = self.rng.random((len(fresh), 1)) * (self._held + 1) < self._held % self.max_hold
+        self._draws, self._held = fresh if self._draws is None else np.where(kept, self._draws, fresh), self._held * kept + 1
+        return self._draws
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
         return self._hold(self.rng.standard_normal(shape, np.float32))

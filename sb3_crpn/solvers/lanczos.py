@@ -1,7 +1,9 @@
 """The global minimum, from Hessian-vector products alone."""
 
 import math
+import weakref
 from dataclasses import dataclass
+from functools import partial
 
 import torch as th
 
@@ -31,7 +33,9 @@ class LanczosSolver:
     def solve(self, model: CubicModel, alpha: float) -> CubicSolution:
         gradient, tolerance = model.gradient, self.tolerance or model.precision
         if "krylov" not in model.cache:
-            model.cache["krylov"] = [kind(model.hessian_product, len(gradient)) for kind in (Subspace, EigenProbe)]
+            # A strong reference would close a cycle, and keep the bases until the garbage collector came by
+            hessian = partial(type(model).hessian_product, weakref.proxy(model))
+            model.cache["krylov"] = [kind(hessian, len(gradient)) for kind in (Subspace, EigenProbe)]
         space, probe = model.cache["krylov"]
         while True:
             step, product = _minimize_on(space, gradient, alpha)

@@ -22,7 +22,7 @@ class Smoothing(Part):
     :param gradient: The moving average, in the parameters' own coordinates
     :param signal: With ``total``, the moving averages whose ratio is the Hessian's trust. They start from zero, so that
         the first batch counts like any other.
-    :param idle: Updates since the Hessian was last worked out
+    :param idle: Updates since the trust was last measured
     """
 
     KIND = "smoothing"
@@ -53,7 +53,10 @@ class Smoothing(Part):
             return coordinates.to_gradient(operator(coordinates.to_step(vector))) * factor
 
         trust = float(estimate.hessian is not None)
-        if trust and now.shrink_hessian:
+        if trust and now.shrink_hessian and 0 < self.idle < estimate.probe_every:
+            trust, self.idle = self.trust, (self.idle + 1) % estimate.probe_every
+        elif trust and now.shrink_hessian:
+            self.idle = 1 % estimate.probe_every
             heading = coordinates.to_gradient(stored_or(self.gradient, default=th.randn_like(estimate.gradient)))
             halves = [partial(product, half, 1.0) for half in estimate.halves]
             trust = self._trust(halves, estimate.share, probes=[heading, coordinates.noise(heading)])

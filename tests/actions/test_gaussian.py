@@ -12,15 +12,18 @@ from sb3_crpn.actions.base import Experience
 from tests.helpers import Toy, act, actor_of, bandits, logged
 
 
-def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horizon():
+@pytest.mark.parametrize(("spread", "unit"), [(0.0, 0.25), (0.5, 0.5), (2.0, 2.0)])
+def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horizon_and_the_values_spread(spread, unit):
     model = CRPN("LinearPolicy", Toy(), gamma=0.9, noise=0.1, seed=0, device="cpu")
     actions, normal = model._parts.critic.actions, actor_of(model).distribution(th.zeros(500, 4), None)
     actions.follow(model.policy)
+    levels = spread * th.special.ndtri(th.linspace(0.001, 0.999, 500))[:, None]
+    levels[:50] -= 100  # states that were left behind
     for _ in range(200):
         local = actions.local_model(
-            lambda a: a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, Experience(1, 1), model._settings()
+            lambda a: levels + a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, Experience(1, 1), model._settings()
         )
-    assert local.noise_cost == pytest.approx(0.1**2 * (2 + 6) / 2 / (1 - 0.9), rel=0.03)
+    assert local.noise_cost == pytest.approx(0.1**2 * (2 + 6) / 2 / (1 - 0.9) / unit, rel=0.03)
 
 
 def final_noise(pay, **settings):

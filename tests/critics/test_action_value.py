@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_crpn import CRPN
+from sb3_crpn.critics import examples
 from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
 from sb3_crpn.critics.soap import Soap
 from tests.helpers import Copy, Hook, Toy, logged, score
@@ -88,12 +89,26 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
 
 
-def test_a_policy_that_was_trained_elsewhere_gets_a_longer_warm_up():
-    fresh, cloned = (
-        CRPN("MlpPolicy", Copy(), n_steps=1024, n_critic_updates=1, normalize_observations=False) for _ in range(2)
-    )
+@pytest.mark.parametrize(("truncate", "limit"), [(True, 1.4), (False, 0.7)])
+def test_the_kl_limit_starts_lower_for_a_policy_that_was_trained_elsewhere_and_where_episodes_end(truncate, limit):
+    settings = dict(n_steps=1024, n_critic_updates=1, normalize_observations=False)
+    fresh, cloned = (CRPN("MlpPolicy", Toy(length=1024, truncate=truncate), **settings) for _ in range(2))
     cloned.policy.action_net.weight.data *= 2
-    assert [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)] == pytest.approx([0.7 / 4**2, 0.7 / 32**2])
+    limits = [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)]
+    assert limits == pytest.approx([limit * ((1024 + truncate) / steps) ** 2 for steps in (4096, 32_768)])
+
+
+@pytest.mark.parametrize(
+    ("truncate", "trained", "gamma", "horizon"),
+    [(True, False, "auto", 21), (False, False, "auto", 25), (False, True, "auto", 200), (True, False, 0.99, 100)],
+)
+def test_only_a_new_policys_default_horizon_starts_short(truncate, trained, gamma, horizon, monkeypatch):
+    gammas = set()
+    monkeypatch.setattr(examples, "lambda_returns", lambda *args: gammas.add(args[3]) or lambda_returns(*args))
+    model = CRPN("MlpPolicy", Toy(truncate=truncate), n_steps=1000, n_critic_updates=1, gamma=gamma)
+    model.policy.action_net.weight.data *= 1 + trained
+    model.learn(1)
+    assert list(gammas) == pytest.approx([1 - 1 / horizon])
 
 
 @pytest.mark.parametrize("offset", [-1000, 1000])
@@ -124,17 +139,6 @@ def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred
 def test_the_defaults_swing_the_pendulum_up():
     model = CRPN("MlpPolicy", "Pendulum-v1", seed=0).learn(12_000)
     assert score(model, lambda: gym.make("Pendulum-v1"), 12) > -300
-
-
-@pytest.mark.parametrize(("critic", "held"), [("action_value", True), ("value", False)])
-def test_training_noise_is_held_for_a_while_and_predicts_is_not(critic, held):
-    env = Toy(action_space=spaces.Box(-1, 1, (1,)), length=10**6)
-    model, played = CRPN("LinearPolicy", env, n_steps=8000, critic=critic, noise=0.5, seed=0), []
-    predicted = np.array([model.predict(np.zeros(4))[0][0] for _ in range(500)])
-    model.learn(8000, Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 8000))
-    holds = np.diff(np.flatnonzero(np.diff(played)))
-    assert [np.mean(holds >= k) for k in (2, 4, 16, 17)] == pytest.approx([held / 2, held / 4, held / 16, 0], abs=0.03)
-    assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
 def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch as th
@@ -141,3 +143,11 @@ def test_float32_stays_float32_and_only_the_symmetric_part_counts():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         solve_cubic(*arguments)
+
+
+def test_a_models_krylov_bases_go_with_it_and_wait_for_no_garbage_collection():
+    model = CubicModel(th.ones(5), lambda v: th.arange(5) * v)
+    LanczosSolver().solve(model, 1.0)
+    bases = [weakref.ref(each) for each in model.cache["krylov"]]
+    del model
+    assert [each() for each in bases] == [None, None]
