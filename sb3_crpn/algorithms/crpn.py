@@ -291,7 +291,7 @@ class CRPN(PolicyGradient):
         bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
         now = now if trust else replace(now, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, now)
-        kl = move.take(proposal.step, proposal.kl, bounds.limit)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit, signal.keeps_units)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(

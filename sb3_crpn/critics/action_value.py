@@ -43,7 +43,7 @@ URGENCY = 5  # times as fast, where there is an end to foresee
 CAUTION = 0.5  # of the KL limit, where a bad step can end episodes
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
-PRETRAINED_PATIENCE = 8  # times as long, for a policy that has something to lose
+PRETRAINED_WARM_UP = 40_960, 4, 1e-5  # for a policy that has something to lose: steps, the power of their share, and a floor
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
 MIN_CLARITY = 0.1
@@ -151,12 +151,14 @@ class ActionValueCritic(Part):
         length = replay.size() / replay.n_terminals() if sampler.can_end else math.inf
         experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits, length)
         fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
+        max_kl = self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks))
         return ActionValues(
             steps,
             spread=float(rollout.steps.weights.std()),
             fit=CriticFit(rate, self.error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
             kl_share=experience.trust * (CAUTION if sampler.can_end else 1.0),
-            max_kl=self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks)),
+            max_kl=max_kl * (experience.trust if self.pretrained else 1.0),
+            keeps_units=self.pretrained,
             local_model=lambda distribution: self.actions.local_model(outputs, distribution, experience, now),
         )
 
@@ -199,9 +201,9 @@ class ActionValueCritic(Part):
         return min(max((1 - self.error) / CLEAR_SHARE, MIN_CLARITY), 1.0)
 
     def _kl_share(self, replay: Replay) -> float:
-        patience = PRETRAINED_PATIENCE if self.pretrained else 1
-        filled = max(replay.size() / min(patience * WARM_UP_STEPS, replay.capacity), 0.1 / patience)
-        return min(filled**2, 1.0, max(2 * MATURE_STEPS / self.experience, 0.5))
+        steps, power, least = PRETRAINED_WARM_UP if self.pretrained else (WARM_UP_STEPS, 2, 0.1**2)
+        share = max((replay.size() / min(steps, replay.capacity)) ** power, least)
+        return min(share, 1.0, max(2 * MATURE_STEPS / self.experience, 0.5))
 
     def _fit(self, examples: Examples, now: Settings, first_rate: float, last_rate: float) -> float:
         """One pass, on the squared error, whose minimum is the mean. Gives that error, in standardized units."""

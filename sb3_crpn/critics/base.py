@@ -31,6 +31,7 @@ class Signal:
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
     :param kl_share: The share of the KL limit that the critic is good for
     :param max_kl: The divergence beyond which it says nothing, whatever the limit
+    :param keeps_units: Whether the policy's observation units must stay, since it was trained in them before the critic was
     """
 
     steps: Batch
@@ -38,6 +39,7 @@ class Signal:
     fit: CriticFit | None = None
     kl_share: float = 1.0
     max_kl: float = float("inf")
+    keeps_units: bool = False
 
 
 class Critic(Protocol):

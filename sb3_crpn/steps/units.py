@@ -33,14 +33,14 @@ class Move:
         if self._follows and _observe(actor.policy, steps):
             self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, now.target_kl or math.inf) / 2)
 
-    def take(self, step: th.Tensor, kl: float, limit: float) -> float:
+    def take(self, step: th.Tensor, kl: float, limit: float, keep_units: bool = False) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
         floor = noise_floor(self.actor.policy) if limit < math.inf else None
         self.actor.move(step)
         if floor is not None and (self.actor.policy.log_std < floor).any():
             self.actor.policy.log_std.data.clamp_(min=floor)
             kl = self.meter.so_far()
-        if not self._follows:
+        if keep_units or not self._follows:
             return kl
         if limit < math.inf:
             return _follow(self.actor.policy, self.meter, kl, limit)

@@ -91,11 +91,11 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
 
 @pytest.mark.parametrize(("truncate", "limit"), [(True, 1.4), (False, 0.7)])
 def test_the_kl_limit_starts_lower_for_a_policy_that_was_trained_elsewhere_and_where_episodes_end(truncate, limit):
-    settings = dict(n_steps=1024, n_critic_updates=1, normalize_observations=False)
-    fresh, cloned = (CRPN("MlpPolicy", Toy(length=1024, truncate=truncate), **settings) for _ in range(2))
+    settings = dict(n_steps=3000, n_critic_updates=1, normalize_observations=False, noise=0.1)
+    fresh, cloned = (CRPN("MlpPolicy", Toy(length=3000, truncate=truncate), **settings) for _ in range(2))
     cloned.policy.action_net.weight.data *= 2
-    limits = [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)]
-    assert limits == pytest.approx([limit * ((1024 + truncate) / steps) ** 2 for steps in (4096, 32_768)])
+    limits, rows = [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)], 3000 + truncate
+    assert limits == pytest.approx([limit * (rows / 4096) ** 2, limit * (rows / 40_960) ** 4])
 
 
 @pytest.mark.parametrize(
