@@ -113,7 +113,7 @@ def changed_by_training(model, steps=96):
     ],
 )
 def test_unusual_layers_train(algorithm, middle):
-    model = with_middle(algorithm, middle)
+    model = with_middle(algorithm, middle, ent_coef=0.01)  # or the noise would start where it is meant to stay
     names = {name for name, _ in model.policy.named_parameters() if "value" not in name and "unused" not in name}
     assert names <= changed_by_training(model)
 
@@ -145,7 +145,7 @@ def test_an_operation_with_no_second_derivative_is_named_with_a_way_out(algorith
 
 
 def test_frozen_and_unused_parameters_stay_and_the_rest_train(algorithm):
-    model = with_middle(algorithm, nn.Tanh).learn(32)
+    model = with_middle(algorithm, nn.Tanh, ent_coef=0.01).learn(32)
     frozen = {"features_extractor.first.weight", "action_net.bias"}
     for name in frozen:
         model.policy.get_parameter(name).requires_grad_(False)
