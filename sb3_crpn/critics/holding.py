@@ -19,8 +19,8 @@ def noise_should_last(replay: Replay) -> bool:
     Where a step changes little, independent noise cancels out and finds nothing. Where it changes much, noise that lasts
     only throws the agent about. And once episodes both pay and end, the search is over, and such noise only ends them early.
     """
-    found = min(replay.n_terminals(), int(np.count_nonzero(replay.rows.rewards[: replay.size()])))
-    return replay.size() > 1 and found < ENOUGH and _correlation(replay) > MIN_CORRELATION
+    n_found = min(replay.n_terminals(), int(np.count_nonzero(replay.rows.rewards[: replay.size()])))
+    return replay.size() > 1 and n_found < ENOUGH and _correlation(replay) > MIN_CORRELATION
 
 
 def _correlation(replay: Replay) -> float:
