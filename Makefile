@@ -15,9 +15,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# For a short trial: make bench ARGS=--quick
+# Trains what benchmarks/results lacks, and prints the tables. For a short trial: make bench ARGS=--quick
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+ifndef ARGS
+	$(INSTALL) dm-control box2d minatar
+	for suite in control dial choices memory observed; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
+	for table in zoo finetuning images speed; do $(BIN)/python -m benchmarks.$$table || exit; done
+endif
 
 .venv/.base: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -54,9 +54,21 @@ SUITES = {
         "PendulumNoVel-v1": Task(20_000, -1200, -140),
         "T-maze": Task(20_000, 0, 1, 50),
         "HopperNoVel-v5": Task(100_000, 0, 3500),
-        "Hopper-v5": Task(100_000, 0, 3500),
-        "LunarLander-v3": Task(50_000, -180, 280, 20),
     },
+}
+SUITES |= {
+    "ablations": SUITES["control"],
+    "dial": {name: SUITES["control"][name] for name in DM_CONTROL},
+    "observed": {"Hopper-v5": SUITES["memory"]["HopperNoVel-v5"], "LunarLander-v3": SUITES["choices"]["LunarLander-v3"]},
+}
+#: The agents of each published table, and their numbers of seeds
+PUBLISHED = {
+    "control": {"CRPN": 3},
+    "dial": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
+    "ablations": {"CRPN": 3, "CRPN, no Hessian": 1, "CRPN, noise 0.2": 1, "CRPN, noise 0.35": 1},
+    "choices": {"CRPN": 5, "CRPN, value critic": 2, "Stock PPO": 1, "DQN": 1},
+    "memory": {"CRPN, memory": 3, "RecurrentPPO": 1, "PPO, four frames": 1},
+    "observed": {"CRPN, memory": 3, "CRPN": 3},
 }
 #: The peers that run with the Zoo's settings for the task, and so with its number of environments
 TUNED = {"DQN": "dqn", "RecurrentPPO": "ppo_lstm", "PPO, four frames": "ppo"}
@@ -90,8 +102,8 @@ def interquartile_mean(scores: list[np.ndarray]) -> str:
     return f"{trim_mean(np.concatenate(scores), 0.25):.2f}" + f" ({low:.2f} to {high:.2f})" * int(low < high)
 
 
-def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], suite: dict[str, Task]) -> str:
-    """Each cell has the mean return, its score, and each seed's return."""
+def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], suite: dict[str, Task], cpu: bool = False) -> str:
+    """Each cell has the mean return, its score, each seed's return and, with ``cpu``, a run's mean CPU seconds."""
     agents = list(dict.fromkeys(agent for agent, _ in jobs))
     rows, scores = [["Task", "Steps", *agents]], {agent: [] for agent in agents}
     for name, task in suite.items():
@@ -99,12 +111,13 @@ def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], sui
         for agent in agents:
             returns = np.array([each for job in jobs[agent, name] if (each := final_return(records, job)) is not None])
             digits = 0 if task.good - task.poor > 200 else 1 if task.good - task.poor > 2 else 2
+            cell, seconds = "", []
             if len(returns):
                 scores[agent].append((returns - task.poor) / (task.good - task.poor))
-            each_seed = ", ".join(f"{each:.{digits}f}" for each in returns)
-            rows[-1].append(
-                f"{returns.mean():.{digits}f} = {scores[agent][-1].mean():.2f} ({each_seed})" if len(returns) else ""
-            )
+                each_seed = f" ({', '.join(f'{each:.{digits}f}' for each in returns)})" * (len(returns) > 1)
+                seconds = [max(run["cpu"]) for job in jobs[agent, name] for run in select(records, **job) if cpu]
+                cell = f"{returns.mean():.{digits}f} = {scores[agent][-1].mean():.2f}{each_seed}"
+            rows[-1].append(cell + f", {np.mean(seconds):.0f} s" if seconds else cell)
     means = [interquartile_mean(each) if len(each) == len(suite) else "" for each in scores.values()]
     return table([*rows, ["Interquartile mean", "", *means]])
 
@@ -112,9 +125,9 @@ def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], sui
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="?", choices=SUITES, default="control")
-    parser.add_argument("--agents", nargs="+", default=["CRPN"], help="names from benchmarks/training.py")
+    parser.add_argument("--agents", nargs="+", help="names from benchmarks/training.py; by default the published ones")
     parser.add_argument("--tasks", nargs="+", help="by default all of the suite's")
-    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS[:3], help="tune on seeds under 1,000")
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 1,000")
     parser.add_argument(
         "--results", type=Path, default=RESULTS / "training.jsonl", help="give each variant that you try its own"
     )
@@ -122,12 +135,17 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     suite = {name: SUITES[args.suite][name] for name in args.tasks or SUITES[args.suite]}
-    jobs = {(agent, name): jobs_for(agent, name, task, args.seeds) for agent in args.agents for name, task in suite.items()}
+    published = PUBLISHED[args.suite]
+    jobs = {
+        (agent, name): jobs_for(agent, name, task, args.seeds or SEEDS[: published.get(agent, 3)])
+        for agent in args.agents or published
+        for name, task in suite.items()
+    }
     if not args.no_train:
         done = read(args.results)
         missing = [job for each in jobs.values() for job in each if final_return(done, job) is None]
         run_missing(train, sorted(missing, key=lambda job: job["seed"]), args.results, args.workers)
-    print(report(read(args.results), jobs, suite))
+    print(report(read(args.results), jobs, suite, cpu=args.suite == "memory"))
 
 
 if __name__ == "__main__":

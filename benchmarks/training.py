@@ -14,7 +14,7 @@ import yaml
 from gymnasium import spaces
 from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
-from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -82,16 +82,10 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
         return RecurrentPPO(env=VecNormalize(env), **zoo_settings("ppo_lstm", task), **common)
     if agent == "PPO, four frames":
         return PPO(env=VecNormalize(VecFrameStack(env, 4)), **zoo_settings("ppo", task.replace("NoVel", "")), **common)
-    if agent == "SAC":
-        return SAC("MlpPolicy", env, **common)
     n_steps = PEER_BATCH // env.num_envs
     if agent == "PPO":
         return PPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **common)
     trpo = ZOO_TRPO | dict(target_kl=0.04 if task.startswith("HalfCheetah") else 0.01)
-    if agent == "TRPO, matched":
-        ours = CRPN("MlpPolicy", env, critic="value", device="cpu")
-        noise = dict(log_std_init=ours.policy.log_std.mean().item())
-        trpo |= dict(gamma=ours.gamma, gae_lambda=ours.gae_lambda, policy_kwargs=noise)
     return TRPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **trpo, **common)
 
 

@@ -1,22 +1,26 @@
-"""Runs the entries of crpn.yml through the Zoo's `train`, unless benchmarks/results has them, and prints a table."""
+"""
+The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv, from its
+benchmark.md). Trains what benchmarks/results lacks, through the Zoo's `train`. An entry with one environment is the same run
+as the other benchmarks make, and shares their records.
+"""
 
 import argparse
 import contextlib
+import csv
 import io
 import sys
 import tempfile
 import time
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import yaml
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.compare import SEEDS
+from benchmarks import suite, training
+from benchmarks.compare import MUJOCO, SEEDS, grid
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.training import EVALUATION_EPISODES
@@ -25,7 +29,14 @@ from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
-TASKS = [task for task in ENTRIES if task not in ("default", "atari") and not task.endswith("-v4")]
+# Versions 4 and 5 of a MuJoCo task share an entry
+TASKS = [
+    task
+    for task in ENTRIES
+    if task in MUJOCO or (task not in ("default", "atari") and task[-3:] != "-v4" and task[:-1] + "4" not in MUJOCO)
+]
+QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines()))
+PEERS = ["ppo", "sac", "dqn"]
 
 
 def train(task: str, seed: int, entry: dict[str, Any], version: int) -> Record:
@@ -39,10 +50,26 @@ def train(task: str, seed: int, entry: dict[str, Any], version: int) -> Record:
     return dict(final=round(evaluate_policy(model, env, EVALUATION_EPISODES)[0], 1), cpu=round(cpu, 1))
 
 
-def zoo_steps(algorithm: str, task: str) -> str:
-    entries = yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algorithm}.yml").read_text())
-    found = [entry["n_timesteps"] for name, entry in entries.items() if name.split("-")[0] == task.split("-")[0]]
-    return f"{found[-1]:,.0f}" if found else ""
+def jobs_for(task: str) -> list[Record]:
+    entry = ENTRIES[task]
+    if entry["n_envs"] > 1:
+        return [dict(task=task, seed=seed, entry=entry, version=DEFAULTS_VERSION) for seed in SEEDS[:2]]
+    agent, steps = "CRPN, memory" if entry.get("memory") else "CRPN", int(entry["n_timesteps"])
+    known = next((tasks[task] for tasks in suite.SUITES.values() if task in tasks), None)
+    return (
+        suite.jobs_for(agent, task, known._replace(steps=steps), SEEDS[:3])
+        if known
+        else grid([agent], {task: steps}, SEEDS[:3])
+    )
+
+
+def quoted(algorithm: str, task: str) -> str:
+    name, version = task.split("-")
+    for row in QUOTED:
+        if row["algo"] == algorithm and row["env_id"].startswith(f"{name}-"):
+            other = f", {row['env_id'][-2:]}" * (row["env_id"][-2:] != version)
+            return f"{float(row['mean_reward']):.0f} ({int(row['n_timesteps']):,}{other})"
+    return ""
 
 
 def main() -> None:
@@ -50,19 +77,24 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
-    args, path = parser.parse_args(), RESULTS / "zoo.jsonl"
-    jobs = [
-        dict(task=task, seed=seed, entry=ENTRIES[task], version=DEFAULTS_VERSION) for task in args.tasks for seed in SEEDS[:2]
+    args, records = parser.parse_args(), []
+    jobs = [job for task in args.tasks for job in jobs_for(task)]
+    for function, key, path in [
+        (training.train, "agent", RESULTS / "training.jsonl"),
+        (train, "entry", RESULTS / "zoo.jsonl"),
+    ]:
+        done = read(path)
+        wanted = [job for job in jobs if key in job and (not args.no_train or select(done, **job))]
+        records += run_missing(function, wanted, path, args.workers)
+    rows = [
+        ["Task", "Steps", "Environments", "Return, each seed", "CPU minutes", *(f"{peer.upper()}, quoted" for peer in PEERS)]
     ]
-    records = run_missing(train, [job for job in jobs if not args.no_train or select(read(path), **job)], path, args.workers)
-    rows = [["Task", "Return, each seed", "Solved at", "Steps", "CPU minutes", "The Zoo's steps for PPO", "For SAC"]]
     for task in args.tasks:
         if runs := select(records, task=task):
-            returns, solved = ", ".join(f"{run['final']:g}" for run in runs), gym.spec(task).reward_threshold
-            cost = [f"{ENTRIES[task]['n_timesteps']:,.0f}", f"{np.mean([run['cpu'] for run in runs]) / 60:.1f}"]
-            rows.append(
-                [task, returns, f"{solved:g}" if solved else "", *cost, zoo_steps("ppo", task), zoo_steps("sac", task)]
-            )
+            entry, minutes = ENTRIES[task], np.mean([np.max(run["cpu"]) for run in runs]) / 60
+            returns = ", ".join(f"{run['final']:.{int(abs(run['final']) < 100)}f}" for run in runs)
+            own = [f"{entry['n_timesteps']:,.0f}", str(entry["n_envs"]), returns, f"{minutes:.1f}"]
+            rows.append([task, *own, *(quoted(peer, task) for peer in PEERS)])
     print(table(rows))
 
 

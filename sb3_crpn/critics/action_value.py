@@ -133,8 +133,9 @@ class ActionValueCritic(Part):
     def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> ActionValues:
         assert replay is not None
         self._take_in(rollout, replay, actor.policy, now)
+        n_terminals = replay.n_terminals()
         if now.gamma_is_default and not self.pretrained:
-            now = replace(now, gamma=min(now.gamma, 1 - 1 / self._horizon(replay)))
+            now = replace(now, gamma=min(now.gamma, 1 - 1 / self._horizon(n_terminals > 0)))
         sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
         self._follow_level(None if sampler.can_end else replay, now.gamma)
         n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
@@ -148,7 +149,7 @@ class ActionValueCritic(Part):
                 self.error = self._fit(examples._replace(ages=clarity * examples.ages), now, first, last)
 
         steps, outputs, values, visits = sampler.states()
-        length = replay.size() / replay.n_terminals() if sampler.can_end else math.inf
+        length = replay.size() / n_terminals if n_terminals else math.inf
         experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits, length)
         fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
         max_kl = self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks))
@@ -179,9 +180,9 @@ class ActionValueCritic(Part):
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
 
-    def _horizon(self, replay: Replay) -> float:
+    def _horizon(self, can_end: bool) -> float:
         """With little data, a long one only adds error (Jiang et al., 2015)."""
-        return FIRST_HORIZON + self.experience / STEPS_PER_HORIZON * (URGENCY if replay.n_terminals() else 1)
+        return FIRST_HORIZON + self.experience / STEPS_PER_HORIZON * (URGENCY if can_end else 1)
 
     def _follow_level(self, endless: Replay | None, gamma: float) -> None:
         """Left to the fit, it would creep into the values over hundreds of rounds, and drown their differences."""

@@ -11,7 +11,7 @@ from sb3_crpn import CRPN
 from sb3_crpn.actions import gaussian
 from sb3_crpn.actions.base import Experience
 from sb3_crpn.estimators import pathwise
-from tests.helpers import Toy, collect, dense
+from tests.helpers import Toy, collect, dense, logged
 
 A, B, GAMMA = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [0.5]]), 0.8
 
@@ -99,3 +99,9 @@ def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_th
     _, _, estimate = estimate_of(model)
     hessian = dense(estimate.hessian, estimate.gradient)
     np.testing.assert_allclose(th.linalg.solve(hessian[1:, 1:], estimate.gradient[1:]), [0.15, 0.15], atol=0.05)
+
+
+def test_the_trust_is_measured_in_every_fourth_update_and_holds_between():
+    logs = logged(CRPN("MlpPolicy", Toy(), n_steps=16, seed=0), 16 * 12)
+    trusts = np.reshape([log["train/hessian_trust"] for log in logs], (3, 4))
+    assert (trusts == trusts[:, :1]).all() and len(set(trusts[:, 0])) == 3
