@@ -46,7 +46,8 @@ class CategoricalActions(Part):
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return Recipe("action_value", dict(target_kl=0.2, averaging=0.8), max_hold=32)
+        free_logits = sum(size - 1 for size in choice_sizes(policy.action_space))  # a single one takes all of a step's change
+        return Recipe("action_value", dict(target_kl=0.2 if free_logits > 1 else 0.06, averaging=0.8), max_hold=32)
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy) -> "CategoricalActions":

@@ -68,9 +68,8 @@ class CRPN(PolicyGradient):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices, and that critic uses half if episodes
-        terminate; else 0.01 for one action dimension, 0.04 for
-        two and 0.06 for more, and at least 0.03 on images.
+        fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices (0.06 between two), and that critic uses half
+        if episodes terminate; else 0.01 for one action dimension, 0.04 for two and 0.06 for more, and at least 0.03 on images.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``

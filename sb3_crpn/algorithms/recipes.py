@@ -15,7 +15,7 @@ from sb3_crpn.estimators.base import Estimator
 from sb3_crpn.parts import Recipe
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 7
+DEFAULTS_VERSION = 8
 
 
 class Method(NamedTuple):

@@ -117,3 +117,12 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
 def test_thousands_of_actions_and_states_train():
     model = CRPN("MlpPolicy", Toy(spaces.Discrete(2000), spaces.Discrete(3000)), n_steps=32, n_critic_updates=8, seed=0)
     assert model.learn(64)._n_updates == 2 and model.critic == "action_value"
+
+
+@pytest.mark.parametrize(
+    ("space", "limit"),
+    [(spaces.Discrete(2), 0.06), (spaces.MultiBinary(1), 0.06), (spaces.Discrete(3), 0.2), (spaces.MultiBinary(2), 0.2)],
+    ids=str,
+)
+def test_a_single_free_logit_has_a_lower_kl_limit(space, limit):
+    assert CRPN("MlpPolicy", Toy(action_space=space)).target_kl == limit
