@@ -66,7 +66,7 @@ PUBLISHED = {
     "control": {"CRPN": 3},
     "dial": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
     "ablations": {"CRPN": 3, "CRPN, no Hessian": 1, "CRPN, noise 0.2": 1, "CRPN, noise 0.35": 1},
-    "choices": {"CRPN": 5, "CRPN, value critic": 2, "Stock PPO": 1, "DQN": 1},
+    "choices": {"CRPN": 5, "CRPN, value critic": 5, "Stock PPO": 1, "DQN": 1},
     "memory": {"CRPN, memory": 3, "RecurrentPPO": 1, "PPO, four frames": 1},
     "observed": {"CRPN, memory": 3, "CRPN": 3},
 }
