@@ -1,7 +1,6 @@
 """
-The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv, from its
-benchmark.md). Trains what benchmarks/results lacks, through the Zoo's `train`. An entry with one environment is the same run
-as the other benchmarks make, and shares their records.
+The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv).
+Trains what benchmarks/results lacks, through the Zoo's `train`. An entry with one environment shares the other benchmarks' runs.
 """
 
 import argparse
@@ -20,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import suite, training
-from benchmarks.compare import MUJOCO, SEEDS, grid
+from benchmarks.compare import MUJOCO, SEEDS
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.training import EVALUATION_EPISODES
@@ -55,12 +54,8 @@ def jobs_for(task: str) -> list[Record]:
     if entry["n_envs"] > 1:
         return [dict(task=task, seed=seed, entry=entry, version=DEFAULTS_VERSION) for seed in SEEDS[:2]]
     agent, steps = "CRPN, memory" if entry.get("memory") else "CRPN", int(entry["n_timesteps"])
-    known = next((tasks[task] for tasks in suite.SUITES.values() if task in tasks), None)
-    return (
-        suite.jobs_for(agent, task, known._replace(steps=steps), SEEDS[:3])
-        if known
-        else grid([agent], {task: steps}, SEEDS[:3])
-    )
+    known = {name: each for tasks in suite.SUITES.values() for name, each in tasks.items()}
+    return suite.jobs_for(agent, task, known.get(task, suite.Task(steps, 0, 1))._replace(steps=steps), SEEDS[:3])
 
 
 def quoted(algorithm: str, task: str) -> str:
