@@ -1,6 +1,7 @@
 """
 The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv).
-Trains what benchmarks/results lacks, through the Zoo's `train`. An entry with one environment shares the other benchmarks' runs.
+Trains what benchmarks/results lacks, through the Zoo's `train`.
+An entry with one environment shares the other benchmarks' runs.
 """
 
 import argparse
