@@ -95,11 +95,12 @@ def final_return(records: list[Record], job: Record) -> float | None:
 
 
 def interquartile_mean(scores: list[np.ndarray]) -> str:
-    """Of all runs, with a 95% interval from resampling each task's seeds."""
-    rng = np.random.default_rng(0)
-    resampled = trim_mean(np.hstack([rng.choice(each, (N_RESAMPLES, len(each))) for each in scores]), 0.25, axis=1)
+    """Of all runs, with a 95% interval from resampling each task's seeds. Each task weighs the same."""
+    rng, common = np.random.default_rng(0), np.lcm.reduce([len(each) for each in scores])
+    rows = [np.vstack([each, rng.choice(each, (N_RESAMPLES, len(each)))]).repeat(common // len(each), 1) for each in scores]
+    mean, *resampled = trim_mean(np.hstack(rows), 0.25, axis=1)
     low, high = np.percentile(resampled, [2.5, 97.5])
-    return f"{trim_mean(np.concatenate(scores), 0.25):.2f}" + f" ({low:.2f} to {high:.2f})" * int(low < high)
+    return f"{mean:.2f}" + f" ({low:.2f} to {high:.2f})" * int(low < high)
 
 
 def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], suite: dict[str, Task], cpu: bool = False) -> str:
