@@ -1,7 +1,7 @@
 """
 The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv).
 Trains what benchmarks/results lacks, through the Zoo's `train`.
-An entry with one environment shares the other benchmarks' runs.
+An entry with one environment and the defaults shares the other benchmarks' runs.
 """
 
 import argparse
@@ -29,12 +29,8 @@ from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
-# Versions 4 and 5 of a MuJoCo task share an entry
-TASKS = [
-    task
-    for task in ENTRIES
-    if task in MUJOCO or (task not in ("default", "atari") and task[-3:] != "-v4" and task[:-1] + "4" not in MUJOCO)
-]
+# A task's versions share an entry, so one is run: the other benchmarks', or else the latest
+TASKS = list({task.split("-")[0]: task for task in [*ENTRIES, *MUJOCO] if "-v" in task}.values())
 QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines()))
 PEERS = ["ppo", "sac", "dqn"]
 
@@ -52,7 +48,7 @@ def train(task: str, seed: int, entry: dict[str, Any], version: int) -> Record:
 
 def jobs_for(task: str) -> list[Record]:
     entry = ENTRIES[task]
-    if entry["n_envs"] > 1:
+    if entry["n_envs"] > 1 or entry.keys() - {"policy", "n_envs", "n_timesteps", "memory"}:
         return [dict(task=task, seed=seed, entry=entry, version=DEFAULTS_VERSION) for seed in SEEDS[:2]]
     agent, steps = "CRPN, memory" if entry.get("memory") else "CRPN", int(entry["n_timesteps"])
     known = {name: each for tasks in suite.SUITES.values() for name, each in tasks.items()}
