@@ -24,6 +24,12 @@ def seeded():
     th.manual_seed(0)
 
 
+@pytest.fixture
+def few_states(monkeypatch):
+    """For tests with many updates or Hessian products, each of which passes over the critic's sample of states."""
+    monkeypatch.setattr("sb3_crpn.critics.examples.N_STATES", 128)
+
+
 @pytest.fixture(params=[CRPN, ACRPN, REINFORCE])
 def algorithm(request):
     return request.param

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import multiprocessing
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._pytree import tree_leaves
 
-from sb3_crpn import CRPN
+from sb3_crpn import ACRPN, CRPN
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch, map_obs
@@ -110,6 +111,12 @@ class Bandit(gym.Env):
 
     def step(self, action):
         return self.obs, float(self.pay(self.obs, action, self.np_random)), True, False, {}
+
+
+def learned(env, steps, **settings):
+    """A ``Copy`` is learned well by a light critic and ACRPN's short solves, which take a third of the defaults' time."""
+    light = {} if settings else dict(n_critic_updates=16)
+    return ACRPN("MlpPolicy", DummyVecEnv([env] * 8), n_steps=32, seed=0, **light, **settings).learn(steps)
 
 
 def bandits(*args, **kwargs):
@@ -242,6 +249,18 @@ def logged(model, steps, **kwargs):
     finally:
         del model.dump_logs
     return rows
+
+
+def forked(function):
+    """A process that runs ``function``, and is spared the seconds that importing torch takes."""
+    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    process.start()
+    return process
+
+
+def exit_code(process):
+    process.join(200)
+    return process.exitcode
 
 
 class Hook(BaseCallback):

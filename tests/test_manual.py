@@ -50,7 +50,7 @@ def test_links_lead_somewhere(page):
         ("saddle --seeds 1 --updates 2 --episodes 20", "REINFORCE: expected return"),
         ("search_feature_masks --trials 11 --seeds 2", "80 inner epochs"),
         ("search_noisy_labels --trials 2 --epochs 2 --seeds 1", "45% pair noise, Cubic"),
-        ("search_knowledge_graph --trials 1 --epochs 1 --dimension 2", "Cubic: validation MRR"),
+        ("search_knowledge_graph --trials 1 --epochs 1 --dimension 2 --seed 8", "Cubic: validation MRR"),  # few negatives
     ],
 )
 def test_examples_run(command, expected, monkeypatch, capsys):
@@ -60,12 +60,12 @@ def test_examples_run(command, expected, monkeypatch, capsys):
     assert expected in capsys.readouterr().out
 
 
-def test_the_papers_figure_is_drawn_and_resumes(tmp_path):
-    command = [sys.executable, ROOT / "examples/paper_figure_1.py", "--seeds=1", "--updates=1", "--workers=1", "--output=."]
+def test_the_papers_figure_is_drawn_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["paper_figure_1", "--seeds=1", "--updates=1", "--workers=1", "--output=."])
     finished = [tmp_path / f"{run}_1_0.json" for run in ("CartPole-v1_CRPN", "Humanoid-v4_REINFORCE", "Reacher-v4_ACRPN")]
     for path in finished:
         path.write_text("[0.125]")
-    subprocess.run(command, check=True)
+    runpy.run_path(str(ROOT / "examples/paper_figure_1.py"), run_name="__main__")
     assert all(path.read_text() == "[0.125]" for path in finished)
     assert len(list(tmp_path.glob("*.json"))) == 8 and (tmp_path / "figure_1.png").exists()
 

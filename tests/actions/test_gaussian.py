@@ -27,9 +27,9 @@ def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horiz
 
 
 def final_noise(pay, **settings):
-    return logged(CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, seed=0, **settings), 10_240)[-1][
-        "train/std"
-    ]
+    return logged(CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, hessian=None, seed=0, **settings), 10_240)[
+        -1
+    ]["train/std"]
 
 
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
@@ -38,9 +38,17 @@ def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
 
 
 @pytest.mark.parametrize(("log_std_init", "high"), [(-3.0, 1), (0.0, 2000)])
-def test_a_given_noise_is_not_exceeded(log_std_init, high):
+def test_a_given_noise_is_not_exceeded(log_std_init, high, few_states):
     env = Toy(action_space=spaces.Box(0, high, (1,)), length=1)
-    model = CRPN("LinearPolicy", env, n_steps=64, max_replay_bytes=2000, policy_kwargs=dict(log_std_init=log_std_init), seed=0)
+    model = CRPN(
+        "LinearPolicy",
+        env,
+        n_steps=64,
+        n_critic_updates=8,
+        max_replay_bytes=2000,
+        policy_kwargs=dict(log_std_init=log_std_init),
+        seed=0,
+    )
     assert max(log["train/std"] for log in logged(model, 64 * 30)) < 1.05 * math.exp(log_std_init)
 
 

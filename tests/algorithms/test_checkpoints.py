@@ -1,8 +1,7 @@
 import io
 import json
+import os
 import signal
-import subprocess
-import sys
 import zipfile
 
 import numpy as np
@@ -13,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
 from sb3_crpn.algorithms.files import replacing
-from tests.helpers import ROOT, Hook, Toy, logged, same, state_of
+from tests.helpers import Hook, Toy, exit_code, forked, logged, same, state_of
 
 
 def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
@@ -34,7 +33,9 @@ def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
 @pytest.mark.parametrize(("n_steps", "at_load", "expected"), [(None, {}, 256), (8, {}, 8), (None, dict(n_steps=64), 64)])
 def test_loading_with_another_number_of_environments(algorithm, n_steps, at_load, expected):
     model, file = (
-        algorithm("MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps, discount_from_start=False).learn(1),
+        algorithm(
+            "MlpPolicy", make_vec_env(Toy, 2), n_steps=n_steps, discount_from_start=False, policy_kwargs=dict(net_arch=[4])
+        ).learn(1),
         io.BytesIO(),
     )
     model.save(file)
@@ -66,13 +67,12 @@ def test_a_kill_during_save_leaves_the_old_checkpoint_and_a_private_draft_that_t
     CRPN("MlpPolicy", "CartPole-v1").save(path)
     path.chmod(0o600)
     old = path.read_bytes()
-    script = f"""
-import os, signal, torch
-from sb3_crpn import CRPN
-torch.save = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
-CRPN("MlpPolicy", "CartPole-v1").save({str(path)!r})
-"""
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGKILL
+
+    def die_in_saving():
+        th.save = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+        CRPN("MlpPolicy", "CartPole-v1").save(path)
+
+    assert exit_code(forked(die_in_saving)) == -signal.SIGKILL
     assert path.read_bytes() == old and [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 2
     with replacing(tmp_path / "live", ".zip"):  # as another process's
         CRPN.load(path).save(tmp_path / "other")

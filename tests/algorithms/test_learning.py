@@ -20,7 +20,7 @@ from tests.helpers import Toy, actor_vector, logged, same, state_of
 
 @pytest.mark.parametrize(("algorithm", "critic"), [(CRPN, "auto"), (ACRPN, "value")])
 def test_each_critic_solves_cartpole(algorithm, critic):
-    model = algorithm("MlpPolicy", "CartPole-v1", critic=critic, seed=0).learn(30_000)
+    model = algorithm("MlpPolicy", make_vec_env("CartPole-v1", 8), critic=critic, seed=0).learn(20_000)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 
@@ -32,17 +32,13 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     assert mean > 200
 
 
-@pytest.fixture
-def few_states(monkeypatch):
-    """For tests whose solver takes hundreds of Hessian products, each over the critic's sample of states."""
-    monkeypatch.setattr("sb3_crpn.critics.examples.N_STATES", 128)
-
-
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
 @pytest.mark.parametrize("critic", ["value", "action_value"])
 def test_every_solver_learns(solver, critic, few_states):
-    settings = dict(n_steps=128, solver=solver, critic=critic, policy_kwargs=dict(net_arch=[]), seed=0)
-    model = CRPN("MlpPolicy", Toy(length=1), **settings).learn(1920)
+    settings = dict(
+        n_steps=32, n_critic_updates=32 if critic == "action_value" else 10, policy_kwargs=dict(net_arch=[]), seed=0
+    )
+    model = CRPN("MlpPolicy", make_vec_env(lambda: Toy(length=1), 4), solver=solver, critic=critic, **settings).learn(1920)
     assert abs(model.predict(np.zeros(4), deterministic=True)[0][0] - 0.5) < 0.2
 
 
@@ -55,9 +51,9 @@ def test_reinforce_steps_by_its_learning_rate_along_the_return_weighted_scores()
 
 @pytest.mark.parametrize("adaptive", [True, False])
 def test_steps_shrink_on_pure_noise_only_with_adaptive_kl(adaptive):
-    env = Toy(reward=lambda env, action: env.np_random.normal())
+    env = make_vec_env(lambda: Toy(reward=lambda env, action: env.np_random.normal()), 4)
     model = ACRPN(
-        "MlpPolicy", env, n_steps=32, critic="value", n_critic_updates=1, alpha=0.1, adaptive_kl=adaptive, hessian=None, seed=0
+        "MlpPolicy", env, n_steps=8, critic="value", n_critic_updates=1, alpha=0.1, adaptive_kl=adaptive, hessian=None, seed=0
     )
     divergence = np.mean([log["train/approx_kl"] for log in logged(model, 32 * 150)[-30:]])
     assert (divergence < model.target_kl / 2) == adaptive
@@ -70,7 +66,7 @@ def test_an_entropy_bonus_widens_the_policy(algorithm):
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1e4])
-def test_the_scale_of_rewards_does_not_matter(algorithm, scale):
+def test_the_scale_of_rewards_does_not_matter(algorithm, scale, few_states):
     def train(factor):
         env = gym.wrappers.TransformReward(Toy(truncate=True), lambda reward: factor * reward)
         model = algorithm("MlpPolicy", env, n_steps=64, seed=0)
@@ -151,7 +147,7 @@ def test_ctrl_c_during_an_update_undoes_all_of_it(algorithm, monkeypatch):
 
 
 @pytest.mark.parametrize("sampling", [dict(n_steps=12), dict(n_episodes=2)])
-def test_a_seed_fixes_the_run_and_two_calls_equal_one(algorithm, sampling):
+def test_a_seed_fixes_the_run_and_two_calls_equal_one(algorithm, sampling, few_states):
     def make(seed):
         return algorithm(
             "MlpPolicy", make_vec_env(lambda: Toy(length=6 + 2 * ("n_steps" in sampling)), 2), seed=seed, **sampling

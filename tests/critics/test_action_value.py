@@ -12,7 +12,7 @@ from sb3_crpn import CRPN
 from sb3_crpn.critics import examples
 from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
 from sb3_crpn.critics.soap import Soap
-from tests.helpers import Copy, Hook, Toy, logged, score
+from tests.helpers import Copy, Hook, Toy, learned, logged, score
 
 
 class Counter(Toy):
@@ -54,7 +54,7 @@ def test_frames_that_are_stacked_after_vec_normalize_train():
 @pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
 def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.1), truncate=truncate)
-    model = CRPN("MlpPolicy", env, n_steps=128, gamma=0.5, hessian=None, seed=0).learn(128 * 14)
+    model = CRPN("MlpPolicy", env, n_steps=128, gamma=0.5, n_critic_updates=32, hessian=None, seed=0).learn(128 * 14)
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 
@@ -83,8 +83,8 @@ def test_the_replay_is_saved_apart_and_checked_when_loaded(tmp_path):
 
 
 def test_training_resumes_gently_without_the_replay(tmp_path):
-    CRPN("MlpPolicy", Copy(), n_steps=256, seed=0).learn(3072).save(tmp_path / "model")
-    model = CRPN.load(tmp_path / "model", Copy())
+    learned(Copy, 3072).save(tmp_path / "model")
+    model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
     assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
 
@@ -114,7 +114,7 @@ def test_only_a_new_policys_default_horizon_starts_short(truncate, trained, gamm
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
-    model = CRPN("MlpPolicy", env, n_critic_updates=16, seed=0).learn(5120)
+    model = CRPN("MlpPolicy", env, n_critic_updates=16, hessian=None, seed=0).learn(5120)
     assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.2)
 
 
@@ -123,7 +123,7 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
         buffer = callback.model.rollout_buffer
         buffer.rewards[:] = -((buffer.actions.clip(-1, 1)[..., 0] + buffer.observations[..., 0]) ** 2)
 
-    model = CRPN("MlpPolicy", Copy(), averaging=0, seed=0).learn(8192)  # an average follows later
+    model = CRPN("MlpPolicy", make_vec_env(Copy, 8), averaging=0, seed=0).learn(8192)  # an average follows later
     model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 
@@ -137,7 +137,7 @@ def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred
 
 
 def test_the_defaults_swing_the_pendulum_up():
-    model = CRPN("MlpPolicy", "Pendulum-v1", seed=0).learn(12_000)
+    model = CRPN("MlpPolicy", make_vec_env("Pendulum-v1", 4), seed=0).learn(12_000)
     assert score(model, lambda: gym.make("Pendulum-v1"), 12) > -300
 
 

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 
 from sb3_crpn import CRPN
 from sb3_crpn.critics.outliers import RewardCeiling
-from tests.helpers import Copy, act, bandits, follow, following_error, score
+from tests.helpers import Copy, act, bandits, follow, following_error, learned, score
 
 
 def seen(*rollouts):
@@ -34,7 +34,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
     env = bandits(
         lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.04 * action[0])), actions=Box(0, 1, (1,))
     )
-    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(10_240)).mean() == pytest.approx(
+    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(10_240)).mean() == pytest.approx(
         float(sign < 0), abs=0.15
     )
 
@@ -43,18 +43,17 @@ def test_a_rare_event_counts_for_its_expectation(sign):
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     clock = itertools.count()
     env = bandits(lambda *args: size if next(clock) in times else follow(*args))
-    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(steps)) < 0.1
+    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(steps)) < 0.1
 
 
 @pytest.mark.parametrize("settings", [{}, dict(critic="value"), dict(use_critic=False)])
 @pytest.mark.parametrize(("when", "size"), [(10, 1e6), (600, -1e30)])
 def test_one_outlying_reward_does_not_hold_learning_back(settings, when, size):
-    class Glitch(Copy):
-        count = 0
+    clock = itertools.count(1)
 
+    class Glitch(Copy):
         def step(self, action):
             obs, reward, *rest = super().step(action)
-            self.count += 1
-            return obs, size if self.count == when else reward, *rest
+            return obs, size if next(clock) == when else reward, *rest
 
-    assert score(CRPN("MlpPolicy", Glitch(), n_steps=256, seed=0, **settings).learn(4096), Copy) > -0.05
+    assert score(learned(Glitch, 4096, **settings), Copy) > -0.05

@@ -42,7 +42,7 @@ def test_the_replays_traces_are_those_of_each_episode_alone_written_out(in_worke
 
 @pytest.mark.parametrize("space", [None, DICT, spaces.Discrete(3)], ids=["box", "dict", "discrete"])
 @pytest.mark.parametrize("sampling", [dict(n_steps=7), dict(n_episodes=2)])
-def test_predict_plays_an_episode_as_training_did_also_after_loading(algorithm, space, sampling, tmp_path):
+def test_predict_plays_an_episode_as_training_did_also_after_loading(few_states, algorithm, space, sampling, tmp_path):
     policy, played = "MultiInputPolicy" if space is DICT else "MlpPolicy", []
     env = DummyVecEnv([lambda n=n: Toy(space, length=n, truncate=True) for n in (3, 5)])
     model = algorithm(policy, env, memory=True, seed=0, noise=1e-7, **sampling)

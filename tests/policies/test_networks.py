@@ -14,6 +14,7 @@ from sb3_crpn.rollouts.acting import Sampler, is_plain_mlp
 from sb3_crpn.rollouts.noise import Noise
 from tests.helpers import Hook, Toy, actor_vector, logged
 
+pytestmark = pytest.mark.usefixtures("few_states")
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 VECTOR = spaces.Box(-1, 1, (4,))
 
@@ -210,7 +211,11 @@ def test_a_policy_saved_alone_or_copied_keeps_its_scaling(policy, tmp_path):
     "action_space", [spaces.Box(2, 8, (2,)), spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]
 )
 def test_the_fast_sampler_draws_from_the_policys_distribution(action_space):
-    policy = CRPN("MlpPolicy", Toy(spaces.Box(5, 9, (4,)), action_space), n_steps=64, seed=0, device="cpu").learn(512).policy
+    policy = (
+        CRPN("MlpPolicy", Toy(spaces.Box(5, 9, (4,)), action_space), n_steps=64, n_critic_updates=8, seed=0, device="cpu")
+        .learn(512)
+        .policy
+    )
     obs = np.tile(np.float32([5, 9, 6, 80]), (40_000, 1))
     fast, reference = (
         Sampler(policy, Noise(np.random.default_rng(0)))(obs, None)[0],

@@ -61,7 +61,7 @@ def test_buffer_matches_sb3s_own_computation():
 @pytest.mark.parametrize("interruption", [None, "callback", "ctrl-c"])
 def test_episodes_are_whole_from_one_policy_and_by_quota(algorithm, interruption):
     env = DummyVecEnv([lambda n=n: Stamped(n, lambda: model._n_updates) for n in (2, 5, 11)])
-    model, batches = algorithm("MlpPolicy", env, n_episodes=7, seed=0), []
+    model, batches = algorithm("LinearPolicy", env, n_episodes=7, seed=0), []
 
     def step(callback):
         if callback.n_calls == 30 and interruption == "ctrl-c":

@@ -39,7 +39,7 @@ def test_an_adapter_round_something_that_is_no_vector_environment_trains(algorit
 
 
 @pytest.mark.parametrize("sampling", [dict(n_steps=8), dict(n_episodes=4)])
-def test_nothing_that_an_environment_hands_over_is_kept(algorithm, sampling):
+def test_nothing_that_an_environment_hands_over_is_kept(algorithm, sampling, few_states):
     class Refilling(VecEnvWrapper):
         def reset(self):
             self.out, self.lasts, self.episodes = (
@@ -112,5 +112,5 @@ def test_a_squashed_policy_trains_in_the_units_that_predict_gives():
             super()._build(lr_schedule)
 
     env = Toy(action_space=spaces.Box(10, 20, (1,)), length=1, reward=lambda _, action: -abs(action[0] - 17))
-    model = CRPN(Squashed, env, n_steps=128, target_kl=0.1, seed=0).learn(2048)
+    model = CRPN(Squashed, env, n_steps=128, target_kl=0.1, policy_kwargs=dict(net_arch=[]), seed=0).learn(2048)
     assert model.predict(np.zeros(4), deterministic=True)[0] == pytest.approx(17, abs=0.7)

@@ -76,7 +76,7 @@ def test_the_lead_is_saved_and_a_test_of_stationarity_has_none(tmp_path):
 @pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ELU], ids=["numpy", "torch"])
 @pytest.mark.parametrize("averaging", [0, 0.9])
 @pytest.mark.parametrize("when", [0, 5], ids=["before", "in mid-rollout"])
-def test_weights_that_the_user_sets_are_those_that_play(activation, averaging, when):
+def test_weights_that_the_user_sets_are_those_that_play(activation, averaging, when, few_states):
     def make(**more):
         return CRPN("MlpPolicy", Toy(), averaging=averaging, policy_kwargs=dict(activation_fn=activation, **more), **SMALL)
 

@@ -1,6 +1,7 @@
 """Observations and actions in any units, and what a move of the statistics may do to the policy."""
 
 import itertools
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -10,25 +11,23 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 
 from sb3_crpn import CRPN, REINFORCE
-from tests.helpers import GRID, Copy, Toy, act, bandits, follow, logged, score, steps_of
+from tests.helpers import GRID, Copy, Toy, act, bandits, follow, learned, logged, score, steps_of
 
 CRITICS = pytest.mark.parametrize("settings", [{}, dict(critic="value")], ids=["default", "value"])
-
-
-def learned(env, steps=3072, **settings):
-    return score(CRPN("MlpPolicy", env(), n_steps=256, seed=0, **settings).learn(steps), env)
 
 
 @CRITICS
 @pytest.mark.parametrize(("unit", "offset"), [(1e-8, 0.0), (1e6, 1e8)])
 def test_features_of_any_size_are_learned(settings, unit, offset):
-    assert learned(lambda: Copy(unit=unit, offset=offset), **settings) > -0.05
+    env = partial(Copy, unit=unit, offset=offset)
+    assert score(learned(env, 3072, **settings), env) > -0.05
 
 
 @CRITICS
 @pytest.mark.parametrize(("bound", "gain"), [(100, 1), (1e4, 1), (500, 500)])
 def test_wide_bounds_are_learned_whether_they_are_placeholders_or_real(settings, bound, gain):
-    assert learned(lambda: Copy(low=-bound, high=bound, gain=gain), 5120, **settings) > -0.05
+    env = partial(Copy, low=-bound, high=bound, gain=gain)
+    assert score(learned(env, 5120, **settings), env) > -0.05
 
 
 def test_a_faint_noise_on_a_wide_range_is_kept_with_a_warning():
@@ -42,7 +41,7 @@ def test_one_outlying_frame_hardly_moves_the_statistics(when):
     env = Toy()
     sample = env.observation_space.sample
     env.observation_space.sample = lambda: sample() + np.float32(1e6 * (env.total == when))
-    moments = CRPN("MlpPolicy", env, n_steps=256, seed=0).learn(1024).policy.unit_scaling.observations[0]
+    moments = CRPN("MlpPolicy", env, n_steps=256, n_critic_updates=1, seed=0).learn(1024).policy.unit_scaling.observations[0]
     assert moments.mean.abs().max() < 0.1 and moments.std.max() < 0.7 and moments.scale.max() < 0.7
 
 
@@ -98,7 +97,7 @@ def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
 @pytest.mark.parametrize("low", [0, 5])
 def test_a_placeholder_on_one_side_is_learned(low):
     env = bandits(lambda obs, action, rng: follow(obs, action - low - 1, rng), actions=spaces.Box(low, 1e4, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(8192)
+    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(8192)
     assert np.abs(act(model) - low - 1 - 0.7 * GRID).mean() < 0.12
     assert (
         CRPN("MlpPolicy", Toy(action_space=spaces.Box(low, 1e30, (1,)))).predict(np.zeros(4), deterministic=True)[0] == low + 1
@@ -114,7 +113,7 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
         lambda rng: np.float32([next(clock) > quiet_steps and rng.random() < 0.2]),
         actions=spaces.Box(0, 1000, (1,)),
     )
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(16_384)
+    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(16_384)
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 

@@ -1,9 +1,9 @@
 import itertools
 import json
 import math
+import os
 import pickle
-import subprocess
-import sys
+import signal
 
 import numpy as np
 import optuna
@@ -20,7 +20,7 @@ from sb3_crpn.tuning.families import Beta, Softmax
 from sb3_crpn.tuning.sampler import DRAW_PREFIX
 from sb3_crpn.tuning.state import STATE_KEY
 from sb3_crpn.tuning.update import Draws, costs_of, estimate
-from tests.helpers import ROOT
+from tests.helpers import ROOT, exit_code, forked
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning", "ignore:The value nan")
@@ -166,28 +166,29 @@ def test_a_resumed_study_is_the_same_study(critic, tmp_path):
     assert json.loads(json.dumps(state(resumed))) == state(pickle.loads(pickle.dumps(whole)))
 
 
-WORKER = """
-import os, signal, sys, optuna
-from sb3_crpn.tuning import CubicSampler
-path = sys.argv[1]
-storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(path)) if path.endswith(".log") else path
-def objective(trial):
+def die_in_trial_15(trial):
     x = trial.suggest_float("x", 0, 1)
     if trial.number == 15:
         os.kill(os.getpid(), signal.SIGKILL)
     return x
-optuna.load_study(study_name="s", storage=storage, sampler=CubicSampler(seed=0, critic=None)).optimize(objective, 40)
-"""
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "journal"])
 def test_workers_share_a_search_and_survive_one_being_killed(kind, tmp_path):
-    path = f"sqlite:///{tmp_path}/study.db" if kind == "sqlite" else f"{tmp_path}/study.log"
-    storage = path if kind == "sqlite" else optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(path))
-    optuna.create_study(study_name="s", storage=storage)
-    workers = [subprocess.Popen([sys.executable, "-c", WORKER, path], cwd=ROOT) for _ in range(2)]
-    assert sorted(worker.wait(200) for worker in workers) == [-9, 0]
-    study = run(lambda trial: trial.suggest_float("x", 0, 1), 20, storage=storage)
+    def storage():
+        if kind == "sqlite":
+            return f"sqlite:///{tmp_path}/study.db"
+        return optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(f"{tmp_path}/study.log"))
+
+    optuna.create_study(study_name="s", storage=storage())
+
+    def work():
+        optuna.load_study(study_name="s", storage=storage(), sampler=CubicSampler(seed=0, critic=None)).optimize(
+            die_in_trial_15, 40
+        )
+
+    assert sorted(map(exit_code, [forked(work), forked(work)])) == [-9, 0]
+    study = run(lambda trial: trial.suggest_float("x", 0, 1), 20, storage=storage())
     points = [trial.params["x"] for trial in study.trials]
     used = state(study)["seen"] - len(state(study)["pending"])
     assert len(set(points)) == len(points) and np.mean(points[-10:]) < 0.2
