@@ -20,7 +20,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
 	$(INSTALL) dm-control box2d minatar
-	for suite in control dial choices memory observed; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
+	for suite in control choices memory; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
 	for table in zoo finetuning images speed; do $(BIN)/python -m benchmarks.$$table || exit; done
 endif
 

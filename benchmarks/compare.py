@@ -43,10 +43,10 @@ def main() -> None:
         recorded = [job for job in jobs if select(done, **job)] if args.no_train else jobs
         print(f"\n## {suite}: {len(recorded)} of {len(jobs)} runs\n")
         records = run_missing(train, recorded, results / "training.jsonl", args.workers)
-        print(report.final_table(records))
         if suite == "long":
-            print(f"\n{report.fifths_table(records)}")
-        if suite == "mujoco" and select(records, agent="CRPN"):
+            print(report.fifths_table(records))
+        elif select(records, agent="CRPN"):
+            print(report.final_table(records))
             print(f"\n{report.returns_table(records)}")
             print(f"\n{report.speedup_table(records)}")
             report.draw(records, images / "learning_curves.png")

@@ -79,11 +79,11 @@ def _return_between(record: Record, first: float, last: float) -> float:
 
 
 def fifths_table(records: list[Record]) -> str:
-    """Each run's mean training return in each fifth of its steps."""
-    rows = [["", "Seed", *(f"Fifth {fifth}" for fifth in range(1, 6))]]
+    """Each run's mean training return in each fifth of its steps, and its return in deterministic episodes at the end."""
+    rows = [["", "Seed", *(f"Fifth {fifth}" for fifth in range(1, 6)), "Deterministic"]]
     for run in records:
         returns = (_return_between(run, *span) for span in pairwise(np.linspace(0, run["steps"], 6)))
-        rows.append([run["task"], str(run["seed"]), *(f"{each:.0f}" for each in returns)])
+        rows.append([run["task"], str(run["seed"]), *(f"{each:.0f}" for each in (*returns, run["final"]))])
     return table(rows)
 
 

@@ -15,7 +15,7 @@ from benchmarks import tasks
 from benchmarks.report import table
 from benchmarks.training import make_agent
 
-TASKS = ["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4", "LunarLander-v3", "CartPole-v1", "Taxi-v4"]
+TASKS = ["Hopper-v4", "Humanoid-v4", "LunarLander-v3", "Taxi-v4"]
 AGENTS = ["CRPN", "CRPN, memory", "CRPN, value critic", "CRPN, n_critic_updates=256"]
 TURN, TURNS = 2048, 2  # after one to warm up
 

@@ -28,8 +28,8 @@ MountainCarContinuousNoVel-v0: {<<: *default, n_envs: 1, n_timesteps: !!float 3e
 
 # Box2D
 LunarLander-v3: {<<: *default, n_timesteps: !!float 2e5}
-LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 1e5}
-BipedalWalker-v3: {<<: *default, n_timesteps: !!float 2e5}
+LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 2e5}
+BipedalWalker-v3: {<<: *default, n_timesteps: !!float 4e5}
 
 # MuJoCo
 InvertedPendulum-v4: &InvertedPendulum {<<: *default, n_timesteps: !!float 3e4}
@@ -39,9 +39,9 @@ InvertedDoublePendulum-v5: *InvertedDoublePendulum
 Reacher-v4: &Reacher {<<: *default, n_timesteps: !!float 5e4}
 Reacher-v5: *Reacher
 Pusher-v5: {<<: *default, n_timesteps: !!float 1e5}
-Swimmer-v4: &Swimmer {<<: *default, n_timesteps: !!float 1e5, gamma: 0.9999}  # the discount that the Zoo gives its own algorithms here
+Swimmer-v4: &Swimmer {<<: *default, n_timesteps: !!float 2e5, gamma: 0.9999}  # the discount that the Zoo gives its own algorithms here
 Swimmer-v5: *Swimmer
-Hopper-v4: &Hopper {<<: *default, n_timesteps: !!float 2e5}
+Hopper-v4: &Hopper {<<: *default, n_timesteps: !!float 1e5}
 Hopper-v5: *Hopper
 Walker2d-v4: &Walker2d {<<: *default, n_timesteps: !!float 2e5}
 Walker2d-v5: *Walker2d
