@@ -23,7 +23,7 @@ def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int
 
 
 SUITES = {
-    "mujoco": grid(["CRPN"], MUJOCO, SEEDS[:3]) + grid(["PPO", "TRPO"], MUJOCO, SEEDS, n_envs=8),
+    "mujoco": grid(["CRPN"], MUJOCO, SEEDS[:3]) + grid(["PPO", "TRPO"], MUJOCO, SEEDS[:3], n_envs=8),
     "long": grid(["CRPN"], {"Humanoid-v4": 1_000_000}, SEEDS[:1]),
 }
 
