@@ -252,7 +252,7 @@ def logged(model, steps, **kwargs):
 
 
 def forked(function):
-    """A process that runs ``function``, and is spared the seconds that importing torch takes."""
+    """A process that runs ``function``, and is spared the seconds that importing torch takes. It cannot use CUDA."""
     process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
     process.start()
     return process

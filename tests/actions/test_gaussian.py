@@ -27,9 +27,8 @@ def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horiz
 
 
 def final_noise(pay, **settings):
-    return logged(CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, hessian=None, seed=0, **settings), 10_240)[
-        -1
-    ]["train/std"]
+    model = CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, seed=0, **settings)
+    return logged(model, 10_240)[-1]["train/std"]
 
 
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():

@@ -70,7 +70,7 @@ def test_a_kill_during_save_leaves_the_old_checkpoint_and_a_private_draft_that_t
 
     def die_in_saving():
         th.save = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
-        CRPN("MlpPolicy", "CartPole-v1").save(path)
+        CRPN("MlpPolicy", "CartPole-v1", device="cpu").save(path)
 
     assert exit_code(forked(die_in_saving)) == -signal.SIGKILL
     assert path.read_bytes() == old and [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 2

@@ -1,5 +1,6 @@
 """The action-value critic's network: its size, and the user's extractor."""
 
+import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn import CRPN
-from tests.helpers import Toy, act, bandits, exit_code, forked
+from tests.helpers import ROOT, Toy, act, bandits
 
 
 @pytest.mark.parametrize(
@@ -69,12 +70,14 @@ def test_very_many_states_get_the_value_critic_or_a_quick_refusal():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss")
 def test_memory_does_not_grow_with_a_round_of_wide_samples():
-    import resource
-
-    def train():
-        model = CRPN("MlpPolicy", Toy(spaces.Box(-1, 1, (30_000,))), n_steps=128, policy_kwargs=dict(net_arch=[4]))
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        model.learn(1)
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500 * 1024  # 8,192 samples would be 940 MiB
-
-    assert exit_code(forked(train)) == 0
+    script = """
+import resource
+from gymnasium.spaces import Box
+from sb3_crpn import CRPN
+from tests.helpers import Toy
+model = CRPN("MlpPolicy", Toy(Box(-1, 1, (30_000,))), n_steps=128, policy_kwargs=dict(net_arch=[4]))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+model.learn(1)
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500 * 1024  # 8,192 samples would be 940 MiB
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -34,7 +34,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
     env = bandits(
         lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.04 * action[0])), actions=Box(0, 1, (1,))
     )
-    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(10_240)).mean() == pytest.approx(
+    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(10_240)).mean() == pytest.approx(
         float(sign < 0), abs=0.15
     )
 
@@ -43,7 +43,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     clock = itertools.count()
     env = bandits(lambda *args: size if next(clock) in times else follow(*args))
-    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(steps)) < 0.1
+    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(steps)) < 0.1
 
 
 @pytest.mark.parametrize("settings", [{}, dict(critic="value"), dict(use_critic=False)])

@@ -13,7 +13,7 @@ from stable_baselines3 import PPO
 from sb3_crpn import CRPN, REINFORCE
 from tests.helpers import GRID, Copy, Toy, act, bandits, follow, learned, logged, score, steps_of
 
-CRITICS = pytest.mark.parametrize("settings", [{}, dict(critic="value")], ids=["default", "value"])
+CRITICS = pytest.mark.parametrize("settings", [{}, dict(critic="value")], ids=["action_value", "value"])
 
 
 @CRITICS
