@@ -14,6 +14,8 @@ from sb3_crpn import ACRPN, CRPN, REINFORCE
 from sb3_crpn.algorithms.files import replacing
 from tests.helpers import Hook, Toy, exit_code, forked, logged, same, state_of
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 
 def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
     model = algorithm("MlpPolicy", Toy(), n_steps=32, learning_rate=lambda progress: progress / 100, seed=0).learn(96)

@@ -6,6 +6,8 @@ from sb3_crpn import ACRPN, CRPN, REINFORCE
 from sb3_crpn.algorithms import settings
 from tests.helpers import ROOT, Toy, logged
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 SHARED = [
     (dict(learning_rate=0), "learning_rate"),
     (dict(learning_rate=lambda _: -1), "learning_rate"),

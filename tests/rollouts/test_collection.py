@@ -12,6 +12,8 @@ from sb3_crpn.estimators.score import standardize
 from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import Hook, Toy, actor_vector, same, state_of
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 
 class Stamped(Toy):
     """Observes its age and how often the model has been updated."""

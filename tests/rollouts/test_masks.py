@@ -19,6 +19,8 @@ from sb3_crpn.steps.divergence import KLMeter
 from sb3_crpn.steps.norms import _kronecker_factors
 from tests.helpers import Masked, Toy, collect, dense
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 SPACES = [spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2)]
 
 

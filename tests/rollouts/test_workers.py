@@ -10,6 +10,8 @@ from sb3_crpn import CRPN
 from sb3_crpn.rollouts.workers import Player
 from tests.helpers import Masked, Toy, collect, same, state_of
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 
 class InTurn(DummyVecEnv):
     def __init__(self, env_fns, sizes):

@@ -18,6 +18,8 @@ from sb3_crpn.zoo import ALGORITHMS, cli
 from sb3_crpn.zoo.entries import ZOO_KEYS
 from tests.helpers import ROOT, Masked, Toy
 
+pytestmark = pytest.mark.usefixtures("few_states")
+
 IMAGE = gym.spaces.Box(0, 255, (1, 36, 36), "uint8")
 RUN = "logs/crpn/CartPole-v1_{}/CartPole-v1.zip"
 TRAIN = "train --algo crpn --env CartPole-v1 -n 128 --eval-freq -1 --seed 0"
