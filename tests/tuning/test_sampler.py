@@ -271,7 +271,8 @@ def test_too_many_choices_are_refused_at_once():
         run(lambda trial: trial.suggest_categorical("word", range(5000)), 1)
 
 
-def test_a_study_and_a_pickled_sampler_of_the_last_release_go_on(tmp_path):
+@pytest.mark.parametrize(("release", "seen"), [("format_2", 25), ("format_3", 27)])
+def test_a_study_and_a_pickled_sampler_of_an_earlier_release_go_on(release, seen, tmp_path):
     def objective(trial):
         return (
             (trial.suggest_float("x", 0, 1) - 0.3) ** 2
@@ -279,11 +280,11 @@ def test_a_study_and_a_pickled_sampler_of_the_last_release_go_on(tmp_path):
             + trial.suggest_int("k", 1, 9) / 10
         )
 
-    (tmp_path / "study.log").write_bytes((ROOT / "tests/data/format_2/study.log").read_bytes())
+    (tmp_path / "study.log").write_bytes((ROOT / "tests/data" / release / "study.log").read_bytes())
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "study.log")))
-    sampler = pickle.loads((ROOT / "tests/data/format_2/sampler.pkl").read_bytes())
+    sampler = pickle.loads((ROOT / "tests/data" / release / "sampler.pkl").read_bytes())
     (study := optuna.load_study(study_name="stored", storage=storage, sampler=sampler)).optimize(objective, 15)
-    assert state(study)["seen"] == 25 and study.best_value < 0.11
+    assert state(study)["seen"] == seen and study.best_value < 0.11
 
 
 def test_the_critic_needs_few_trials_in_either_direction():

@@ -308,3 +308,11 @@ def test_a_format_2_run_folder_and_study_go_on(zoo, tmp_path):
     search = "--optimize --n-trials 1 --n-evaluations 1 --eval-episodes 1 --no-optim-plots --seed 9"
     output = zoo(f"train {common} -n 64 {search} --storage zoo_study.log --study-name stored")
     assert "value_critic.yml" in output and "finished trials:  2" in output
+
+
+def test_a_format_3_run_folder_goes_on(zoo, tmp_path):
+    shutil.copytree(ROOT / "tests/data/format_3/zoo", tmp_path / "logs")
+    common, run = "--algo crpn --env Pendulum-v1 -f logs", "logs/crpn/Pendulum-v1_{}/Pendulum-v1.zip"
+    assert "Mean reward" in zoo(f"enjoy {common} --no-render -n 200")
+    assert "Loading replay" in zoo(f"train {common} -n 8 --eval-freq -1 -i {run.format(1)}")
+    assert CRPN.load(run.format(2))._n_updates == 2

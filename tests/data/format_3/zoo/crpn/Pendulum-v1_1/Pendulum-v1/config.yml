@@ -1,0 +1,11 @@
+!!python/object/apply:collections.OrderedDict
+- - - n_envs
+    - 8
+  - - n_timesteps
+    - 30000
+  - - policy
+    - MlpPolicy
+  - - policy_kwargs
+    - net_arch:
+      - 8
+      - 8
