@@ -1,7 +1,7 @@
 """
 Small, cheap tasks of the kind that users bring: random rewards, rare events, hard limits.
-Each has a simple `rule` to compare with. Episodes last 50 steps. `score` plays 40 fixed episodes, and takes
-the rewards of a gamble at their expectation.
+Each has a simple `rule` to compare with. Episodes last 50 steps, unless it says otherwise. `score` plays 2,000 fixed
+steps, and takes the rewards of a gamble at their expectation.
 """
 
 import gymnasium as gym
@@ -128,6 +128,26 @@ class Goal(Task):
         return np.clip(8 * (obs["goal"] - obs["position"] - obs["velocity"]), -1, 1)
 
 
+class Invest(Task):
+    """A unit spent returns 2.5, and has paid for itself after 51 steps. Episodes last 500."""
+
+    length, observation_space, action_space = 500, Box(0, 1, (1,)), Box(0, 1, (1,))
+
+    def start(self):
+        self.capital = self.rng.uniform(0, 0.5)
+
+    def observe(self):
+        return f([self.capital])
+
+    def act(self, action):
+        reward = 2.5 * self.capital - action[0]
+        self.capital += 0.01 * (action[0] - self.capital)
+        return reward
+
+    def rule(self, obs):
+        return f([1])
+
+
 class Queues(Task):
     """Four servers each pick one of five queues, and are quicker at their own. The cost is the backlog."""
 
@@ -150,17 +170,17 @@ class Queues(Task):
         return (self.speeds * obs).argmax(1)
 
 
-TASKS = {task.__name__: task for task in (Spot, Inventory, Feed, Zones, Goal, Queues)}
+TASKS = {task.__name__: task for task in (Spot, Inventory, Feed, Zones, Goal, Invest, Queues)}
 
 
 def score(task, model=None):
     """The mean deterministic return of a model, or else of the task's rule."""
     env, total = task(), 0.0
     env.at_expectation = True
-    for episode in range(40):
+    for episode in range(episodes := 2000 // env.length):
         (obs, _), state = env.reset(seed=9000 + episode), None
         for age in range(env.length):
             action, state = model.predict(obs, state, np.array([age == 0]), True) if model else (env.rule(obs), None)
             obs, reward, *_ = env.step(action)
             total += reward
-    return total / 40
+    return total / episodes

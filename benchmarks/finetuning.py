@@ -22,7 +22,7 @@ TURN, TURNS = 6144, 8
 def cloned(seed: int) -> CRPN:
     """A new model, fitted by maximum likelihood to a teacher's actions at the states of its replay."""
     teacher, model = CRPN("MlpPolicy", TASK, seed=seed).learn(TEACHER_STEPS), CRPN("MlpPolicy", TASK, seed=seed + 1)
-    states = teacher.replay_buffer.contents()["obs"]
+    states = teacher.replay_buffer.sample(TEACHER_STEPS).observations.cpu().numpy()
     obs, actions = th.as_tensor(states), th.as_tensor(teacher.predict(states)[0])
     optimizer = th.optim.Adam(model.policy.parameters())
     for batch in th.randint(len(obs), (10_000, 256)):

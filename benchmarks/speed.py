@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import tasks
@@ -16,8 +17,10 @@ from benchmarks.report import table
 from benchmarks.training import make_agent
 
 TASKS = ["Hopper-v4", "Humanoid-v4", "LunarLander-v3", "Taxi-v4"]
-AGENTS = ["CRPN", "CRPN, memory", "CRPN, value critic", "CRPN, n_critic_updates=256"]
-TURN, TURNS = 2048, 2  # after one to warm up
+AGENTS = ["CRPN", "CRPN, memory", "CRPN, value critic"]
+#: With the steps of each one's turn. SBX needs `pip install sbx-rl`.
+PEERS = {"PPO, 8 environments": 2048, "SAC": 128, "SBX's SAC": 256}
+TURN, TURNS = 2048, 3  # after one to warm up
 
 
 def clock(owner: Any, name: str, seconds: Counter[str]) -> None:
@@ -30,34 +33,53 @@ def clock(owner: Any, name: str, seconds: Counter[str]) -> None:
     setattr(owner, name, partial(timed, getattr(owner, name)))
 
 
-def measure(task: str, agents: list[str]) -> list[Counter[str]]:
-    """CPU seconds by phase."""
-    models = [make_agent(agent, task, make_vec_env(partial(tasks.make, task)), 0).learn(TURN) for agent in agents]
-    seconds: list[Counter[str]] = [Counter() for _ in agents]
-    for model, counter in zip(models, seconds, strict=True):
-        clock(model, "learn", counter)
-        clock(model, "collect_rollouts", counter)
+def measure(task: str, agents: list[str]) -> dict[str, Counter[str]]:
+    """CPU seconds for each step, by phase. SAC is left out where actions are discrete."""
+    turns, models = {}, {}
+    for agent in agents:
+        env = make_vec_env(partial(tasks.make, task), 8 if agent == "PPO, 8 environments" else 1)
+        if "SAC" not in agent or isinstance(env.action_space, spaces.Box):
+            turns[agent] = PEERS.get(agent, TURN)
+            models[agent] = make_agent(agent, task, env, 0).learn(turns[agent])
+    seconds: dict[str, Counter[str]] = {agent: Counter() for agent in models}
+    for agent, model in models.items():
+        clock(model, "learn", seconds[agent])
+        clock(model, "collect_rollouts", seconds[agent])
         if hasattr(model, "_parts"):
-            clock(model._parts.critic, "assess", counter)
-    for model in models * TURNS:
-        model.learn(TURN, reset_num_timesteps=False)
-    return seconds
+            clock(model._parts.critic, "fit", seconds[agent])
+    for agent in [*models] * TURNS:
+        models[agent].learn(turns[agent], reset_num_timesteps=False)
+    return {agent: Counter({name: each / (TURNS * turns[agent]) for name, each in seconds[agent].items()}) for agent in models}
+
+
+def with_threads(task: str, threads: int) -> float:
+    """The defaults' time on the wall clock with that many of torch's threads, over that with one."""
+    model, seconds = make_agent("CRPN", task, make_vec_env(partial(tasks.make, task)), 0).learn(TURN), [0.0, 0.0]
+    for index in [0, 1] * 4 * TURNS:
+        th.set_num_threads(threads if index else 1)
+        start = time.perf_counter()
+        model.learn(TURN // 4, reset_num_timesteps=False)
+        seconds[index] += time.perf_counter() - start
+    th.set_num_threads(1)
+    return seconds[1] / seconds[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--agents", nargs="+", default=AGENTS)
+    parser.add_argument("--agents", nargs="+", default=[*AGENTS, *PEERS])
     args = parser.parse_args()
+    threads = th.get_num_threads()
     th.set_num_threads(1)
     warnings.simplefilter("ignore")
-    rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step"]]
+    rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step", f"{threads} threads over one"]]
     for task in args.tasks:
-        ppo, *ours = measure(task, ["Stock PPO", *args.agents])
-        shares = [ours[0][name] / ours[0]["learn"] for name in ("collect_rollouts", "assess")]
+        seconds = measure(task, ["Stock PPO", *args.agents])
+        ppo, first = seconds["Stock PPO"]["learn"], seconds[args.agents[0]]
+        shares = [first[name] / first["learn"] for name in ("collect_rollouts", "fit")]
         split = ", ".join(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])
-        ratios = [f"{each['learn'] / ppo['learn']:.2f}" for each in ours]
-        rows.append([task, f"{ppo['learn'] / (TURN * TURNS) * 1e3:.2f}", *ratios, split])
+        ratios = [f"{seconds[agent]['learn'] / ppo:.2f}" if agent in seconds else "" for agent in args.agents]
+        rows.append([task, f"{ppo * 1e3:.2f}", *ratios, split, f"{with_threads(task, threads):.2f}"])
     print(table(rows))
 
 

@@ -36,6 +36,7 @@ SUITES = {
         "Inventory": Task(24_576, -1500, -110),
         "Zones": Task(24_576, -700, 0),
         "Goal": Task(24_576, -50, -9),
+        "Invest": Task(24_576, 70, 571),
     },
     "choices": {
         "LunarLander-v3": Task(50_000, -180, 280, 20),
@@ -128,7 +129,7 @@ def main() -> None:
     parser.add_argument("suite", nargs="?", choices=SUITES, default="control")
     parser.add_argument("--agents", nargs="+", help="names from benchmarks/training.py; by default the published ones")
     parser.add_argument("--tasks", nargs="+", help="by default all of the suite's")
-    parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 1,000")
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 10,000")
     parser.add_argument(
         "--results", type=Path, default=RESULTS / "training.jsonl", help="give each variant that you try its own"
     )

@@ -14,7 +14,7 @@ import yaml
 from gymnasium import spaces
 from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -76,6 +76,8 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
         )
     if agent == "Stock PPO":  # which needs masks on some tasks
         return (MaskablePPO if env.has_attr("action_masks") else PPO)("MlpPolicy", env, **common)
+    if agent in ("SAC", "SBX's SAC"):
+        return (SAC if agent == "SAC" else import_module("sbx").SAC)("MlpPolicy", env, buffer_size=200_000, **common)
     if agent == "DQN":
         return DQN(env=env, **zoo_settings("dqn", task), **common)
     if agent == "RecurrentPPO":
@@ -83,6 +85,8 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
     if agent == "PPO, four frames":
         return PPO(env=VecNormalize(VecFrameStack(env, 4)), **zoo_settings("ppo", task.replace("NoVel", "")), **common)
     n_steps = PEER_BATCH // env.num_envs
+    if agent == "PPO, 8 environments":
+        return PPO("MlpPolicy", env, n_steps=n_steps, **common)
     if agent == "PPO":
         return PPO("MlpPolicy", VecNormalize(env), n_steps=n_steps, **common)
     trpo = ZOO_TRPO | dict(target_kl=0.04 if task.startswith("HalfCheetah") else 0.01)

@@ -17,6 +17,7 @@ from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import choice_sizes, parts_of
 from sb3_crpn.rollouts.batch import to_tensor
+from sb3_crpn.rollouts.normalization import Normalization
 
 _OWN_NAMES = ("action", "action_masks", "state", "episode_start", "next_state")
 
@@ -64,19 +65,27 @@ class _Deterministic(th.nn.Module):
 def _normalizer(model: BaseAlgorithm) -> VecNormalize | None:
     """The wrapper that changes the model's observations, if there is one."""
     wrapper, remedy = model.get_vec_normalize_env(), "Or export model.policy, and normalize its input yourself."
-    if model.env is None and model._last_original_obs is not None:
+    if wrapper is None and getattr(model, "_normalized", False):
         raise ValueError(
             "This model was trained under VecNormalize, whose statistics are not in its file. Load it with the environment "
             f"that VecNormalize.load gives. {remedy}"
         )
     if wrapper is None or not wrapper.norm_obs:
         return None
-    shapes = [{key: part.shape for key, part in parts_of(each.observation_space).items()} for each in (wrapper, model)]
-    if shapes[0] != shapes[1]:
+    if not Normalization(wrapper, uncompiled(model.policy).observation_space).is_whole:
         raise ValueError(
             f"A wrapper reshapes the observations after VecNormalize. Train with VecNormalize outermost. {remedy}"
         )
     return wrapper
+
+
+def _name_inputs(graph: Any, names: list[str]) -> None:
+    """The exporter names other values after their operations and weights, as a key may be named too."""
+    for value in [*graph.initializers.values(), *(each for node in graph.all_nodes() for each in node.outputs)]:
+        if value.name in names:
+            value.name = f"inner {value.name}"
+    for value, name in zip(graph.inputs, names, strict=True):
+        value.name = name
 
 
 def export_onnx(
@@ -118,7 +127,7 @@ def export_onnx(
         program: Any = th.onnx.export(
             _Deterministic(policy, list(parts), list(extras), normalizer).eval(),
             tuple(inputs),
-            input_names=[*names, *extras],
+            input_names=[f"input {index}" for index in range(len(inputs))],
             output_names=["action"] if memory is None else ["action", "next_state"],
             dynamic_shapes=(tuple({0: th.export.Dim.DYNAMIC} for _ in inputs),),
             dynamo=True,
@@ -129,4 +138,5 @@ def export_onnx(
         policy.action_dist.__dict__ = shown  # tracing leaves placeholders there, which cannot be copied or pickled
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    _name_inputs(program.model.graph, [*names, *extras])
     program.save(path, external_data=False)

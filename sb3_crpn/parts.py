@@ -17,7 +17,6 @@ class Recipe:
 
     :param critic: A key of ``recipes.CRITICS``
     :param defaults: What "auto" and None stand for, by the argument's name
-    :param given: Those of these arguments that the user chose
     :param batch_steps: For each update, from all environments together, as long as each takes ``min_steps``
     :param initial_noise: A new Gaussian policy's standard deviation, as a share of half the action range
     :param max_hold: The most steps for which one draw of the noise is played
@@ -28,7 +27,6 @@ class Recipe:
 
     critic: str
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    given: Sequence[str] = ()
     batch_steps: int = 1024
     min_steps: int = 16
     initial_noise: float = 0.5
@@ -45,7 +43,6 @@ class Settings:
     rng: np.random.Generator
     gamma: float
     learning_rate: float
-    gamma_is_default: bool = False
     ent_coef: float = 0.0
     noise: float | str = "auto"
     normalize_advantage: bool | str = False

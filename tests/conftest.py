@@ -27,7 +27,7 @@ def seeded():
 @pytest.fixture
 def few_states(monkeypatch):
     """For tests with many updates or Hessian products, each of which passes over the critic's sample of states."""
-    monkeypatch.setattr("sb3_crpn.critics.examples.N_STATES", 128)
+    monkeypatch.setattr("sb3_crpn.critics.sampling.N_STATES", 128)
 
 
 @pytest.fixture(params=[CRPN, ACRPN, REINFORCE])

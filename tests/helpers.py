@@ -17,6 +17,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._pytree import tree_leaves
 
 from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.actions import ACTION_MODELS
+from sb3_crpn.critics.base import Data
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch, map_obs
@@ -225,6 +227,24 @@ def collect(model):
     model.learn(0, reset_num_timesteps=False)
     model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, model.n_steps)
     return Rollout.from_buffer(model.rollout_buffer)
+
+
+def contents(replay):
+    """Its steps, oldest first."""
+    return replay.at(replay.steps())._asdict() | dict(next_obs=replay.observations(replay.following(replay.steps())))
+
+
+def action_values(model, obs, actions):
+    """By the action-value critic, in the environment's units."""
+    network, kind = model._parts.critic.network, ACTION_MODELS[model._recipe.action_model](model.policy)
+    obs, actions = (th.tensor(np.array(each), dtype=th.float32, device=model.device) for each in (obs, actions))
+    outputs = network.at(network.prepare(obs))(kind.encode(actions)).gather(1, kind.columns(actions)).mean(1)
+    return (network.values.mean + network.values.std * outputs).tolist()
+
+
+def data_of(model):
+    """Of a new rollout."""
+    return Data(collect(model), model.replay_buffer, model._normalization())
 
 
 def same(first, second):

@@ -61,5 +61,32 @@ def test_the_file_takes_the_environments_own_observations_its_masks_and_a_state(
         obs, _, starts, _ = env.step(actions)
     assert str(ROOT).encode() not in path.read_bytes() and b".py" not in path.read_bytes()
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
-        export_onnx(CRPN.load(tmp_path / "model"), path)
+    for bare in (None, make()):
+        with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+            export_onnx(CRPN.load(tmp_path / "model", bare), path)
+
+
+def test_keys_may_be_named_like_the_graphs_own_values(tmp_path):
+    space = spaces.Dict({key: spaces.Box(-1, 1, (2,)) for key in ("linear", "view", "cat", "addmm", "val_0")})
+    model, obs = CRPN("MultiInputPolicy", Toy(space)), map_obs(lambda x: x[None], dict(space.sample()))
+    export_onnx(model, tmp_path / "policy.onnx")
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], obs)
+    np.testing.assert_allclose(actions, model.predict(obs, deterministic=True)[0], atol=1e-5)
+
+
+def test_a_model_that_only_normalized_rewards_needs_no_environment(tmp_path):
+    CRPN("MlpPolicy", VecNormalize(make_vec_env(Toy), norm_obs=False), n_steps=8).learn(8).save(tmp_path / "model")
+    export_onnx(CRPN.load(tmp_path / "model"), tmp_path / "policy.onnx")
+    assert (tmp_path / "policy.onnx").exists()
+
+
+def test_an_image_beside_a_normalized_vector(tmp_path):
+    space = spaces.Dict(image=spaces.Box(0, 255, (36, 36, 1), np.uint8), vector=spaces.Box(50, 90, (4,)))
+    env = VecNormalize(make_vec_env(lambda: Toy(space)), norm_obs_keys=["vector"])
+    model = CRPN("MultiInputPolicy", env, n_steps=8, hessian=None).learn(8)
+    env.training = False
+    export_onnx(model, tmp_path / "policy.onnx")
+    obs = model.env.reset()
+    feed = obs | dict(vector=env.get_original_obs()["vector"])
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], feed)
+    np.testing.assert_allclose(actions, model.predict(obs, deterministic=True)[0], atol=1e-5)

@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.exploration import Targets
 from sb3_crpn.parts import Recipe, Settings
 
 #: The critic at some states: from encoded actions (n, n_inputs) to its outputs (n, n_outputs), which are of order 1
@@ -23,7 +24,7 @@ class LocalModel(NamedTuple):
     :param slopes: The cost's derivative in them, of the same shape
     :param curvature: From a change of the outputs to the change of the slopes
     :param damping: For the Fisher matrix's eigenvalues
-    :param noise_cost: What the exploration noise costs, where that is measured
+    :param noise_cost: What one step's exploration noise costs, in units of the values' spread, where that is measured
     """
 
     outputs: th.Tensor
@@ -33,27 +34,14 @@ class LocalModel(NamedTuple):
     noise_cost: float | None = None
 
 
-class Experience(NamedTuple):
-    """
-    What stands behind the critic's outputs at some states.
-
-    :param amount: The steps that it has been shown, as a multiple of those that warm it up
-    :param trust: The share of the KL limit that it is good for
-    :param episode_length: The replay's rows for each termination
-    """
-
-    amount: float
-    trust: float
-    visits: Visits | None = None
-    episode_length: float = float("inf")
-
-
 class ActionModel(Protocol):
-    """A ``Part`` of the action-value critic. A ``distribution`` is the policy's at n states, as torch objects."""
+    """It has no state, and is built for each update. A ``distribution`` is the policy's at n states, as torch objects."""
 
     #: The widths that an action adds to the network's input, and of the network's output
     n_inputs: int
     n_outputs: int
+
+    def __init__(self, policy: ActorCriticPolicy): ...
 
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
@@ -63,38 +51,28 @@ class ActionModel(Protocol):
     def recipe(policy: ActorCriticPolicy) -> Recipe:
         """Its share of the critic's."""
 
-    @classmethod
-    def build(cls, policy: ActorCriticPolicy) -> "ActionModel":
-        """One with no history."""
-
-    @property
-    def kind(self) -> str:
-        """Its key in ``ACTION_MODELS``."""
-
-    def follow(self, policy: ActorCriticPolicy) -> None:
-        """Called before each update, since the policy's units may have changed."""
-
     def encode(self, actions: th.Tensor) -> th.Tensor:
         """The replay's actions as the network's inputs, (n, n_inputs)."""
 
-    def predictions(self, outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
-        """A column of the actions' values and, if the model wants one fitted, a second of the states' values."""
+    def columns(self, actions: th.Tensor) -> th.Tensor:
+        """The outputs whose mean is each action's value, (n, some). If there are others, the last is the state's value."""
 
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         """An action at each state, as the policy evaluates them."""
 
-    def appraise(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, known: th.Tensor, can_end: bool, now: Settings
+    def state_values(
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """
         Each state's value under the policy, and how far a return may run on through its past action, as a factor of lambda.
 
-        :param known: False where the mask was not recorded
-        :param can_end: Whether any episode in the replay terminates
+        :param ending: From 0 to 1, how far episodes end by termination
         """
 
     def max_kl(self, distribution: Any) -> float:
         """The divergence of the longest step for which a ``local_model`` holds."""
 
-    def local_model(self, outputs: Outputs, distribution: Any, experience: Experience, now: Settings) -> LocalModel:
-        """This also steers the exploration."""
+    def local_model(
+        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, now: Settings
+    ) -> LocalModel:
+        """The cost of the policy's outputs."""

@@ -8,6 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.algorithms.statistics import Statistics
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
+from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.rollout import Rollout
 
 FLAT_UPDATES = 10
@@ -38,10 +39,10 @@ class Adviser:
                 seen.update(np.unique(values)[:2].tolist())
         return not rollout.rewards.any() or (len(self._rewards) < 2 and len(self._lengths) < 2)
 
-    def after_update(self, rollout: Rollout, statistics: Statistics, policy: ActorCriticPolicy) -> None:
+    def after_update(self, rollout: Rollout, replay: Store | None, statistics: Statistics, policy: ActorCriticPolicy) -> None:
         self._warn(
             "flat",
-            self._is_flat(rollout),
+            self._is_flat(rollout) and not (replay and np.ptp(replay.rewards())),
             FLAT_UPDATES,
             f"No reward has varied for {FLAT_UPDATES} updates, so there is nothing to learn from. Shape the reward, "
             "start some episodes nearer the goal, or explore more (a larger ent_coef or log_std_init).",
@@ -67,7 +68,7 @@ class Adviser:
             "waste",
             n_envs > 1 and used < USED_SHARE * simulated,
             1,
-            f"Only {used / simulated:.0%} of the simulated steps reach an update: environments that are done with their "
-            "n_episodes step on with the others. Use at most one environment for five episodes, or a RayVecEnv with "
+            f"Only {used / max(simulated, 1):.0%} of the simulated steps reach an update: environments that are done with "
+            "their n_episodes step on with the others. Use at most one environment for five episodes, or a RayVecEnv with "
             "act_in_workers=True, or n_steps.",
         )

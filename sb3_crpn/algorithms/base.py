@@ -9,26 +9,28 @@ from typing import Any, TypeVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import MaybeCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_map_only
 
-from sb3_crpn.actions.ranges import narrow_range, widen_range
 from sb3_crpn.algorithms.configured import Configured
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
-from sb3_crpn.critics.holding import noise_should_last
+from sb3_crpn.critics.base import Data
+from sb3_crpn.critics.targets import ending
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
-from sb3_crpn.policies.actor import Actor, holding, uncompiled
+from sb3_crpn.policies.actor import Actor, portable_kernels, substituting, uncompiled
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.callback_locals import CallbackLocals
 from sb3_crpn.rollouts.masks import masking_evaluations, offers_masks
-from sb3_crpn.rollouts.originals import Originals, originals_for
-from sb3_crpn.rollouts.recorders import make_recorder
+from sb3_crpn.rollouts.noise import Holding
+from sb3_crpn.rollouts.normalization import Normalization
+from sb3_crpn.rollouts.recorders import Recorder, make_recorder
 from sb3_crpn.rollouts.rollout import Buffer, Quota, Rollout, Step
 from sb3_crpn.rollouts.workers import play_in_workers
 from sb3_crpn.solvers.model import NumericalError
@@ -56,6 +58,8 @@ class PolicyGradient(Configured):
 
         :param use_masking: Obey the environment's ``action_masks()``, if it has them
         """
+        if self._recorder and (reset_num_timesteps or self._last_obs is None) and not self._recorder.cut():
+            self._recorder = None
         with guards.protecting(self._vec_normalize_env):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
@@ -63,7 +67,8 @@ class PolicyGradient(Configured):
             self._check_start()
         assert self.env is not None
         policy, self._use_masking = uncompiled(self.policy), use_masking
-        scaling_of(policy).needs_masks.fill_(use_masking and offers_masks(self.env, policy))
+        scaling_of(policy).needs_masks = use_masking and offers_masks(self.env, policy)
+        self._normalized = self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
         iteration, self._converged = 0, False
         self._current_progress_remaining = 1 - self.num_timesteps / max(total_timesteps, 1)
         callback.on_training_start(CallbackLocals(locals()), globals())
@@ -83,6 +88,10 @@ class PolicyGradient(Configured):
             self.dump_logs(iteration)
         callback.on_training_end()
         return self
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._recorder = None
 
     def predict(
         self,
@@ -113,13 +122,32 @@ class PolicyGradient(Configured):
         """Those that play the next rollout where they are not the policy's own, which callbacks see."""
         return dict
 
-    def _play(self, env: VecEnv, quota: Quota, weights: Weights) -> Iterator[Step]:
+    def _play(self, env: VecEnv, quota: Quota, weights: Weights, watched: bool) -> Iterator[Step]:
         policy, noise = uncompiled(self.policy), self._collector.noise
-        noise.rng, masked = self._rng, bool(scaling_of(policy).needs_masks)
-        noise.max_hold = self._recipe.max_hold if self.replay_buffer and noise_should_last(self.replay_buffer) else 1
+        noise.rng, noise.holding, masked = self._rng, Holding(), scaling_of(policy).needs_masks
+        if replay := self._replay():
+            noise.holding = self._parts.exploration.holding(replay, self._recipe.max_hold, ending(replay.termination_rate()))
         if self.act_in_workers:
             return play_in_workers(env, policy, quota, noise, masked, weights)
-        return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights)
+        return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights, watched)
+
+    def _normalization(self) -> Normalization:
+        return Normalization(self._vec_normalize_env, uncompiled(self.policy).observation_space)
+
+    def _start_recording(self, buffer: Buffer, quota: Quota, n_envs: int) -> Recorder:
+        """A rollout that a callback has stopped goes on."""
+        recorder, self._recorder, replay = self._recorder, None, self._replay()
+        if recorder is None or recorder.buffer is not buffer or buffer.generator_ready:
+            self._flush_replay()
+            recorder, self._writer = make_recorder(buffer, quota, n_envs), None
+        if replay is not None:
+            self._writer = self._writer if self._writer and self._writer.replay is replay else Writer(replay, buffer.pos)
+            self._writer.start(self._last_obs, self._normalization())
+        return recorder
+
+    def _flush_replay(self) -> None:
+        if self._writer is not None:
+            self._writer.flush(self.rollout_buffer.rewards[: self.rollout_buffer.pos])
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int | None
@@ -132,21 +160,19 @@ class PolicyGradient(Configured):
         self._apply_noise()
         policy = uncompiled(self.policy)
         policy.set_training_mode(False)
-        quota, start = self._quota(n_rollout_steps), self.num_timesteps
-        recorder = make_recorder(rollout_buffer, quota, env.num_envs)
+        recorder = self._start_recording(rollout_buffer, self._quota(n_rollout_steps), env.num_envs)
         callback.on_rollout_start()
-        if self.replay_buffer is None:
-            rollout_buffer.originals = Originals()
-        else:
-            rollout_buffer.originals = originals_for(env, self._last_obs, policy.observation_space)
-        weights, n_steps = self._playing_weights(), 0
-        steps = self._play(env, quota, weights)
+        weights, n_steps, start = self._playing_weights(), rollout_buffer.pos, self.num_timesteps
+        idle = isinstance(callback, ConvertCallback) and callback.callback is None  # SB3's stand-in for no callback
+        steps = self._play(env, recorder.quota, weights, watched=not idle)
         try:
             with guards.protecting(self._vec_normalize_env):
                 while not recorder.full:
                     step = next(steps)
                     self.num_timesteps += step.n_stepped
                     guards.check_step(step, self.num_timesteps, self._vec_normalize_env)
+                    if self._writer is not None:
+                        self._writer.add(step)
                     callback.update_locals(locals() | step._asdict())
                     keep_going = callback.on_step()
                     self._update_info_buffer(step.infos, step.dones)
@@ -155,31 +181,40 @@ class PolicyGradient(Configured):
                     n_steps += 1
                     if not keep_going:
                         self._last_obs = None if self.act_in_workers else self._last_obs  # workers are ahead of it
+                        self._recorder = recorder
                         return False
         except BaseException:
             self._last_obs = None  # the environments may be ahead of it, so the next `learn` resets them
             raise
+        finally:
+            self._flush_replay()
         rollout_buffer.gamma, rollout_buffer.gae_lambda = self.gamma, self.gae_lambda
-        with holding(weights()), th.no_grad():
+        with substituting(weights()), th.no_grad():
             rollout_buffer.fill(*self._parts.critic.advantages(rollout_buffer, policy, self._settings()))
         self._adviser.after_rollout(rollout_buffer.rewards.size, self.num_timesteps - start, env.num_envs)
+        step = recorder.last
         callback.update_locals(locals() | step._asdict())
         callback.on_rollout_end()
         return True
 
     def train(self) -> Statistics:  # type: ignore[override]
         """Update on the rollout buffer. After any failure or interruption, the model is as it was before."""
+        if not self.rollout_buffer.full:
+            raise ValueError("train() needs a finished rollout. Call learn(), which plays one before each update.")
+        if (replay := self._replay()) and not replay.size():  # as after a callback's reset
+            return Statistics()
+        self._flush_replay()
         policy, rollout = uncompiled(self.policy), Rollout.from_buffer(self.rollout_buffer)
         policy.set_training_mode(False)  # the update must differentiate the function that acted
         before = tree_map_only(th.Tensor, th.clone, self.get_parameters())
         try:
-            fits_range = self.scale_actions and "log_std_init" not in self.policy_kwargs
-            if fits_range and narrow_range(policy, rollout):
-                statistics, self._narrowed = Statistics(), True
+            if self._tries_action_range(rollout):
+                statistics = Statistics()
             else:
-                statistics = self._update(actor := self._find_actor(rollout.steps), rollout, self._settings())
-                if self._narrowed:
-                    widen_range(actor, rollout.steps)
+                with portable_kernels(policy):
+                    actor, data = self._find_actor(rollout.steps), Data(rollout, self._replay(), self._normalization())
+                    statistics = self._update(actor, data, self._settings())
+                self._parts.action_range.widen(actor, rollout.steps)
             self._apply_noise()
             self._failed_updates = 0
             self._n_updates += 1
@@ -197,15 +232,24 @@ class PolicyGradient(Configured):
                 ) from error
         if scaling_of(policy).has_gaussian_head:
             statistics = replace(statistics, std=policy.log_std.exp().mean().item())
-        statistics = replace(statistics, clipped_action_share=clipped_share(rollout.steps, policy))
+        statistics = replace(statistics, gamma=self.gamma, clipped_action_share=clipped_share(rollout.steps, policy))
         self._converged = statistics.stationary
-        self._adviser.after_update(rollout, statistics, policy)
+        self._adviser.after_update(rollout, self._replay(), statistics, policy)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         record(self.logger, statistics)
         return statistics
 
+    def _tries_action_range(self, rollout: Rollout) -> bool:
+        """Whether the rollout went to the trial of a narrower range. Steps from a wider one would only blind the critic."""
+        if not self.scale_actions or "log_std_init" in self.policy_kwargs:
+            return False
+        trying = self._parts.action_range.search(uncompiled(self.policy), rollout)
+        if self._parts.action_range.stage == "narrowing" and (replay := self._replay()):
+            replay.forget_played()
+        return trying
+
     @abstractmethod
-    def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
+    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
         """Move the policy, or raise ``NumericalError``."""
 
     def _find_actor(self, steps: Batch) -> Actor:

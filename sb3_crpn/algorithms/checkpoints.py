@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import zipfile
+from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import asdict
 from io import BufferedIOBase
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.files import replacing
-from sb3_crpn.migrations import FORMAT_VERSION, upgrade_parameters
+from sb3_crpn.migrations import FORMAT_VERSION, upgrade_model, upgrade_parameters
 from sb3_crpn.parts import Recipe
 from sb3_crpn.policies.actor import uncompiled
 
@@ -110,9 +111,16 @@ class Checkpointed(OnPolicyAlgorithm):
             kwargs["_default_n_steps"] = None
         if "stats_window_size" in kwargs:
             kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        # They are kept apart until an older file's attributes have been brought up to date
         compared = {name: kwargs.pop(name) for name in kwargs.keys() & {"policy_kwargs"}}
-        return super().load(path, env, device, custom_objects, print_system_info, force_reset, _passed=kwargs, **compared)
+        model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **compared)
+        upgrade_model(model, data["_format_version"])
+        if kwargs:
+            model._change_settings(kwargs)
+        return model
+
+    @abstractmethod
+    def _change_settings(self, changes: dict[str, Any]) -> None:
+        """Of a model that has just been loaded."""
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
         """As in SB3. Without ``exact_match``, the state of another kind of optimizer is left out."""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,21 +12,23 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_crpn import migrations, policies
-from sb3_crpn.actions.gaussian import set_noise
+from sb3_crpn.actions.ranges import ActionRange
 from sb3_crpn.algorithms import recipes, settings
 from sb3_crpn.algorithms.advice import Adviser
 from sb3_crpn.algorithms.checkpoints import Checkpointed
 from sb3_crpn.critics.base import Critic
-from sb3_crpn.critics.replay import Replay
+from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
 from sb3_crpn.policies.building import build_policy
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
 from sb3_crpn.policies.shapes import has_images
+from sb3_crpn.replay.buffer import NoReplay, Replay
+from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.collector import Collector
 from sb3_crpn.rollouts.noise import Noise
-from sb3_crpn.rollouts.recorders import check_size, make_recorder
+from sb3_crpn.rollouts.recorders import Recorder, check_size, make_recorder
 from sb3_crpn.rollouts.rollout import Buffer, Quota, buffer_class
 from sb3_crpn.rollouts.workers import ray_env_in
 
@@ -38,6 +40,8 @@ class Parts(Part):
     KIND = "parts"
 
     critic: Critic
+    exploration: Exploration = field(default_factory=Exploration, kw_only=True)
+    action_range: ActionRange = field(default_factory=ActionRange, kw_only=True)
 
 
 class Configured(Checkpointed):
@@ -50,7 +54,7 @@ class Configured(Checkpointed):
     rollout_buffer: Buffer
     n_hessian_episodes: int | Schedule | None = None
     use_critic: bool = False
-    replay_buffer: Replay | None = None
+    replay_buffer: Replay | NoReplay = NoReplay()
     _parts: Parts
 
     def __init__(
@@ -95,7 +99,7 @@ class Configured(Checkpointed):
         self.memory = memory
         self._default_n_steps: int | None = None
         self._converged = False
-        self._narrowed = False
+        self._normalized = False  # whether it last trained on observations from VecNormalize
         self._use_masking = True
         self._format_version = migrations.FORMAT_VERSION
         vars(self).update(settings.parse(vars(self)))
@@ -108,8 +112,7 @@ class Configured(Checkpointed):
     def _setup_model(self) -> None:
         """Also for ``load``, which bypasses the constructor. Stored settings are checked only once they are used."""
         migrations.upgrade_attributes(vars(self))
-        passed, stored = vars(self).pop("_passed", {}), vars(self).get("_recipe")
-        vars(self).update(passed)
+        stored = vars(self).get("_recipe")
         guards.check_space(self.observation_space, "observation")
         guards.check_space(self.action_space, "action")
         self.set_random_seed(self.seed)
@@ -119,18 +122,19 @@ class Configured(Checkpointed):
             self.device
         )
         self._maybe_recommend_cpu("MlpPolicy")
-        migrations.format_2.upgrade_policy(vars(self))
-
-        if isinstance(stored, dict):
-            vars(self).update(recipes.at_load(Recipe(**stored), vars(self), passed, self.policy))
-        else:
-            self._recipe = self._resolve_recipe()
+        self._recipe = self._resolve_recipe() if stored is None else Recipe(**stored)
         self._fill_defaults()
-        if stored is None or passed.keys() & settings.PARSERS.keys():
+        if stored is None:
             self._check_settings()
         if self.scale_actions:
             scale_to_action_range(self.policy, None if "log_std_init" in self.policy_kwargs else self._recipe.initial_noise)
+        self._parts = self._build_parts(recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe))
+        self._setup_training()
+        if stored is None:
+            self._apply_noise()
 
+    def _setup_training(self) -> None:
+        """All that is not saved."""
         space = self.policy.observation_space
         self.rollout_buffer = buffer_class(space)(
             1, space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
@@ -138,13 +142,32 @@ class Configured(Checkpointed):
         with suppress(ValueError):  # a stored model still loads, and predicts, if its rollout is over the limit
             make_recorder(self.rollout_buffer, self._quota(None), self.n_envs)
         self._collector = Collector(self.n_envs, Noise(self._rng))
-        self._parts = self._build_parts(recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe))
+        #: Those of a rollout that a callback has stopped, and of the last rollout's steps to the replay
+        self._recorder: Recorder | None = None
+        self._writer: Writer | None = None
+        self.replay_buffer = NoReplay()
         self._follow_parts()
         self._actor: Actor | None = None
         self._failed_updates = 0
         self._adviser = Adviser()
-        if stored is None:
-            self._apply_noise()
+
+    def _change_settings(self, changes: dict[str, Any]) -> None:
+        """Where they call for another critic, that is a new one, with its own defaults in place of the old one's."""
+        old, current = self._recipe, vars(self)
+        if "critic" in current and ("critic" in changes or recipes.contradictions(old, current | changes)):
+            changes = recipes.left_open(old, current) | dict(critic="auto") | changes
+            if recipes.choose_critic(current | changes, self.policy)[0] != old.critic:
+                self._recipe = recipes.resolve(current | changes, self.policy)
+                critic = recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe)
+                self._parts.critic, self._parts.exploration = critic, Exploration()
+        current.update(changes)
+        self._setup_lr_schedule()
+        self._fill_defaults()
+        if changes.keys() & settings.PARSERS.keys():
+            self._check_settings()
+        if "seed" in changes:
+            self.set_random_seed(self.seed)
+        self._setup_training()
 
     @abstractmethod
     def _resolve_recipe(self) -> Recipe:
@@ -179,9 +202,12 @@ class Configured(Checkpointed):
     def _follow_parts(self) -> None:
         """Called before each rollout, to take up a change of ``model.norm`` or ``model.replay_buffer``."""
 
+    def _replay(self) -> Replay | None:
+        return self.replay_buffer if isinstance(self.replay_buffer, Replay) else None
+
     def _apply_noise(self) -> None:
         if (noise := self._now("noise")) != "auto":
-            set_noise(uncompiled(self.policy), noise)
+            self._parts.action_range.set_noise(uncompiled(self.policy), noise)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -199,17 +225,15 @@ class Configured(Checkpointed):
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
         costly = has_images(self.observation_space)
-        ours = "gamma" not in self._recipe.given and self.gamma == self._recipe.defaults.get("gamma")
-        return Settings(
-            rng=self._rng, costly_products=costly, gamma_is_default=ours, **{name: self._now(name) for name in names}
-        )
+        return Settings(rng=self._rng, costly_products=costly, **{name: self._now(name) for name in names})
 
     def _quota(self, n_steps: int | None) -> Quota:
         episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
         return Quota(n_steps or self._now("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "lr_schedule", "_actor", "_adviser", "_collector", "_rng"]
+        own = ["lr_schedule", "_actor", "_adviser", "_collector", "_recorder", "_writer", "_rng"]
+        return super()._excluded_save_params() + own
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_parts"], []

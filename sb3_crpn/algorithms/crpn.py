@@ -20,14 +20,14 @@ from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.configured import Parts
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
-from sb3_crpn.critics.base import Critic
-from sb3_crpn.critics.replay import Replay
+from sb3_crpn.critics.base import Critic, Data
 from sb3_crpn.estimators.checks import check_second_derivatives
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.replay import files
+from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers import CubicSolver
 from sb3_crpn.solvers.dense import check_dense_size
 from sb3_crpn.steps.averaging import Averaging
@@ -80,15 +80,14 @@ class CRPN(PolicyGradient):
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
     :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
-        the last result. "auto" is 0.92 with the action-value critic (0.8 for choices), else 0. Unused with ``epsilon``.
-    :param gamma: The discount factor. "auto" is 0.995, which the action-value critic grows into.
+        the last result. "auto" is 0.98 with the action-value critic (0.8 for choices), else 0. Unused with ``epsilon``.
+    :param gamma: The discount factor. "auto" is 0.995.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
     :param gae_lambda: The bias-variance trade-off of the critic's returns. The default, "auto", is 0.8 with the action-value
         critic, and otherwise ``1 - 0.04 sqrt(action dimensions)``, at least 0.8.
     :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 64 from the replay, else 10.
-        More than 64 also widen a new action-value critic, and shorten its rollouts.
-    :param batch_size: The critic's minibatch size. "auto" is 128, or 256 for the action-value critic.
+    :param batch_size: The critic's minibatch size. "auto" is 128, or 512 for the action-value critic.
     :param normalize_advantage: Standardize the weights over the batch (the default), * by "episode", or * not
     :param ent_coef: The weight of an entropy bonus, which enters the gradient only, or a schedule
     :param normalize_observations: Keep running statistics of Box observations in the policy, and standardize by them
@@ -134,7 +133,7 @@ class CRPN(PolicyGradient):
         n_steps: int | Schedule | None = None,
         *,
         critic: Literal["auto", "value", "action_value"] = "auto",
-        max_replay_bytes: int = 2**29,
+        max_replay_bytes: int = 2**31,
         n_episodes: int | Schedule | None = None,
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
@@ -224,6 +223,13 @@ class CRPN(PolicyGradient):
         super()._check_settings()
         if self.n_hessian_episodes is not None and (self.n_episodes is None or self.hessian is None):
             raise ValueError("n_hessian_episodes needs n_episodes and a hessian. Set both, or set n_hessian_episodes=None.")
+        few = isinstance(self.n_steps, int) and self.n_steps < self._recipe.min_steps
+        if few and self._recipe.critic == "action_value" and self.n_steps * self.n_envs < self._recipe.batch_steps / 2:
+            warnings.warn(
+                f"n_steps={self.n_steps} is the number of steps between updates, as in PPO, and so few cost many times the "
+                "CPU. It is not SAC's or DQN's n-step return: leave it out, and set gae_lambda for that.",
+                stacklevel=2,
+            )
         if self.solver == "dense":
             check_dense_size(sum(Actor.of(self.policy).sizes))
 
@@ -234,14 +240,14 @@ class CRPN(PolicyGradient):
         if type(self._parts.norm) is not NORMS[self.norm]:
             self._parts.norm = NORMS[self.norm]()
         replay, spaces = self.replay_buffer, (uncompiled(self.policy).observation_space, self.action_space)
-        if not self._parts.critic.KEEPS_REPLAY:
-            if replay is not None:
-                raise ValueError(
-                    'This model\'s critic keeps no replay. Set replay_buffer to None, or use critic="action_value".'
-                )
-        elif replay is None:
-            self.replay_buffer = Replay(*spaces, self.max_replay_bytes)
-        elif not isinstance(replay, Replay) or not replay.holds(*spaces):
+        keeps_one = self._parts.critic.KEEPS_REPLAY
+        if replay is None or isinstance(replay, NoReplay):
+            self.replay_buffer = Replay(*spaces, self.max_replay_bytes, self.device) if keeps_one else NoReplay()
+        elif not keeps_one:
+            raise ValueError('This model\'s critic keeps no replay. Set replay_buffer to None, or use critic="action_value".')
+        elif isinstance(replay, Replay) and (replay.observation_space, replay.action_space) == spaces:
+            replay.resize(self._now("max_replay_bytes"))
+        else:
             raise ValueError(
                 f"This model cannot use that {type(replay).__name__} as its replay_buffer. It takes another CRPN's, of the "
                 "same spaces. Set replay_buffer to None, and pass other steps to a new model's replay_buffer.add(...)."
@@ -250,21 +256,23 @@ class CRPN(PolicyGradient):
     def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
         """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
         self._follow_parts()
-        if self.replay_buffer is None:
+        if (replay := self._replay()) is None:
             warnings.warn("Nothing was saved: only the action-value critic keeps a replay.", stacklevel=2)
             return
+        self._flush_replay()
         with replacing(path, ".pkl") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            self.replay_buffer.write(file)
+            files.write(replay, file)
 
     def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Load what ``save_replay_buffer`` saved. SB3's ``truncate_last_traj`` has no effect: each rollout is closed."""
+        """Load what ``save_replay_buffer`` saved. An unfinished episode is always cut off, whatever ``truncate_last_traj``."""
         self._follow_parts()
-        if self.replay_buffer is None:
+        if (replay := self._replay()) is None:
             warnings.warn("The replay was not loaded: only the action-value critic keeps one.", stacklevel=2)
             return
         file = open_path(path, "r", suffix="pkl")
         with nullcontext() if file is path else file:
-            self.replay_buffer.read(file, path)
+            files.read(replay, file, path, self._normalization())
+        self._writer = None
 
     def _playing_weights(self) -> Weights:
         if not self._parts.averaging.has_lead(self._settings()):
@@ -279,19 +287,26 @@ class CRPN(PolicyGradient):
         if self.hessian is not None:
             check_second_derivatives(actor, sample)
 
-    def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
-        parts = self._parts
+    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
+        parts, rollout = self._parts, data.rollout
         average = parts.averaging.move_to_latest(actor, rollout.steps, now)
         move = Move(actor, rollout.steps, now)
         now = parts.smoothing.skipping_hessian(now)
-        signal = parts.critic.assess(rollout, self.replay_buffer, actor, now)
+        parts.critic.observe(data, actor, now)
+        schedule = parts.critic.schedule(data, actor, now)
+        fit = parts.critic.fit(data, actor, schedule, now)
+        if data.replay is not None:
+            respect = 1.0 if "log_std_init" in self.policy_kwargs else schedule.prior_skill
+            parts.exploration.start(actor, rollout.steps, respect)
+        signal = parts.critic.local_model(data, actor, fit, parts.exploration, now)
+        noise_cost = parts.exploration.observe(signal.noise_cost, schedule.warmth)
         estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, now)
         coordinates = parts.norm.coordinates(actor, estimate, now)
         model, trust = parts.smoothing.model(estimate, coordinates, now)
-        bounds = parts.rule.bounds(estimate.gradient, coordinates, signal, move.spent, now)
+        bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, now)
         now = now if trust else replace(now, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, now)
-        kl = move.take(proposal.step, proposal.kl, bounds.limit, signal.keeps_units)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit, (1 - schedule.prior_skill) ** 2)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(
@@ -300,8 +315,9 @@ class CRPN(PolicyGradient):
             approx_kl=kl,
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
-            noise_cost=estimate.noise_cost,
-            critic=signal.fit,
+            noise_cost=noise_cost,
+            learning_rate=None if fit.value_loss is None else schedule.learning_rate,
+            critic=fit,
             solve=SolveStatistics.of(proposal, bounds, trust),
             stationary=proposal.stationary,
         )

@@ -1,7 +1,6 @@
 """Which critic a model gets, and what its "auto" settings then stand for."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -15,7 +14,7 @@ from sb3_crpn.estimators.base import Estimator
 from sb3_crpn.parts import Recipe
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 8
+DEFAULTS_VERSION = 9
 
 
 class Method(NamedTuple):
@@ -64,22 +63,13 @@ def resolve(settings: dict[str, Any], policy: ActorCriticPolicy) -> Recipe:
     critic, reason = choose_critic(settings, policy)
     if settings["verbose"] >= 1:
         print(f"Using the {critic.replace('_', '-')} critic" + (f", since {reason}" if reason else ""))
-    recipe = CRITICS[critic].critic.recipe(policy, settings)
-    return replace(recipe, given=[name for name in recipe.defaults if not _is_left_open(name, settings[name])])
+    return CRITICS[critic].critic.recipe(policy, settings)
 
 
-def at_load(stored: Recipe, settings: dict[str, Any], passed: Collection[str], policy: ActorCriticPolicy) -> dict[str, Any]:
-    """The attributes to change in a loaded model. Its recipe stays, unless ``passed`` arguments call for another critic."""
-    given = {*stored.given, *passed} - {name for name in passed if _is_left_open(name, settings[name])}
-    stored = replace(stored, given=sorted(given & stored.defaults.keys()))
-    if "critic" not in settings or not ("critic" in passed or (passed and contradictions(stored, settings))):
-        return dict(_recipe=stored)
-    ours = [name for name, value in stored.defaults.items() if name not in given and settings[name] == value]
-    reopened = {name: None if name in _NONE_FOR_DEFAULT else "auto" for name in ours}
-    recipe = resolve(settings | reopened, policy)
-    if recipe.critic == stored.critic:  # its network is kept
-        recipe = replace(recipe, critic_layers=stored.critic_layers, critic_extractor=stored.critic_extractor)
-    return reopened | dict(_recipe=recipe)
+def left_open(recipe: Recipe, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those settings that are at the recipe's defaults, as they are written to ask for a default."""
+    names = [name for name, value in recipe.defaults.items() if settings[name] == value]
+    return {name: None if name in _NONE_FOR_DEFAULT else "auto" for name in names}
 
 
 def filled(recipe: Recipe, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.statistics import Statistics, noise_share
+from sb3_crpn.critics.base import CriticFit, Data
 from sb3_crpn.estimators import score
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import NumericalError
 from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.units import Move
@@ -100,9 +100,10 @@ class REINFORCE(PolicyGradient):
     def _resolve_recipe(self) -> Recipe:
         return Recipe("monte_carlo", dict(gamma=GAMMA))
 
-    def _update(self, actor: Actor, rollout: Rollout, now: Settings) -> Statistics:
+    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
+        rollout, parts = data.rollout, self._parts
         move = Move(actor, rollout.steps, now)
-        signal = self._parts.critic.assess(rollout, None, actor, now)
+        signal = parts.critic.local_model(data, actor, CriticFit(), parts.exploration, now)
         estimate = score.estimate(actor, signal, rollout, now)
         step = -now.learning_rate * estimate.gradient
         if (kl := move.meter.after(step)) == math.inf:

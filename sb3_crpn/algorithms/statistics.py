@@ -51,6 +51,7 @@ class Statistics:
     gradient_norm: float | None = None
     step_norm: float | None = None
     approx_kl: float | None = None
+    gamma: float | None = None
     learning_rate: float | None = None
     entropy: float | None = None
     gradient_noise_share: float | None = None
@@ -83,5 +84,5 @@ def record(logger: Logger, report: Any) -> None:
     for name, value in ((field.name, getattr(report, field.name)) for field in fields(report)):
         if is_dataclass(value):
             record(logger, value)
-        elif value is not None and name != "stationary":
+        elif value is not None and name not in ("stationary", "revision"):
             logger.record(f"train/{name}", value)

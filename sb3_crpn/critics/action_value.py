@@ -1,71 +1,51 @@
-"""The action-value critic: ``Q(s, a)``, fitted to lambda-returns from past rollouts."""
+"""The action-value critic: ``Q(s, a)``, fitted to lambda-returns from the replay."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.actions.base import ActionModel, Experience, LocalModel
-from sb3_crpn.critics.base import CriticFit, Signal
-from sb3_crpn.critics.examples import MAX_NUMBERS, Examples, ReplaySampler
-from sb3_crpn.critics.outliers import RewardCeiling
-from sb3_crpn.critics.q_network import N_CHANGES, QNetwork
-from sb3_crpn.critics.replay import Replay, Rows
-from sb3_crpn.critics.returns import CUT_OFF, common_level
+from sb3_crpn.critics import fitting, targets
+from sb3_crpn.critics.base import CriticFit, Data, Signal
+from sb3_crpn.critics.fitting import Examples
+from sb3_crpn.critics.outliers import RewardLimit
+from sb3_crpn.critics.q_network import QNetwork
+from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.critics.value_network import SCALE_RATE, fit_values, generalized_advantages, rescale_head
+from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, portable_kernels
-from sb3_crpn.policies.distributions import has_custom_distribution
+from sb3_crpn.policies.building import net_arch_in
+from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
-from sb3_crpn.policies.scaling import is_untrained, scaling_of
-from sb3_crpn.policies.shapes import has_images
+from sb3_crpn.policies.shapes import flat_size, has_images
 from sb3_crpn.rollouts.batch import map_obs
-from sb3_crpn.rollouts.rollout import Buffer, Rollout
-from sb3_crpn.solvers.model import NumericalError
+from sb3_crpn.rollouts.rollout import Buffer
+from sb3_crpn.schedule import UpdateSchedule
 
-N_CRITIC_UPDATES = 64
-WIDTH = 128  # at that many
-BATCH_STEPS = 256
 MAX_FEATURES = 2**16
 ROUND = 8192  # samples between fresh targets
-FIRST_HORIZON = 20
-STEPS_PER_HORIZON = 1000
-URGENCY = 5  # times as fast, where there is an end to foresee
-CAUTION = 0.5  # of the KL limit, where a bad step can end episodes
+PASSES = 2  # over each round's examples
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
-PRETRAINED_WARM_UP = 40_960, 4, 1e-5  # for a policy that has something to lose: steps, the power of their share, and a floor
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
-MIN_CLARITY = 0.1
+ERROR_MOVE = 0.04  # in one update
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
-
-
-@dataclass(frozen=True, kw_only=True)
-class ActionValues(Signal):
-    """
-    Its ``steps`` are states, half of them recent, with actions freshly drawn from the policy. Their weights are unused.
-
-    :param local_model: From the policy's distribution at those states
-    """
-
-    local_model: Callable[[Any], LocalModel]
+COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it ends no episode
 
 
 def obstacle(policy: ActorCriticPolicy) -> str | None:
     """Why this critic cannot serve a policy, if it cannot."""
     if has_images(policy.observation_space):
         return "the observations hold images"
-    if (width := get_flattened_obs_dim(policy.observation_space)) > MAX_FEATURES:
+    if (width := flat_size(policy.observation_space)) > MAX_FEATURES:
         return f"the observations have {width:,} features, and it takes at most {MAX_FEATURES:,}"
     hidden = has_custom_distribution(policy) and not Actor.of(policy).shows_distribution
     if hidden or not any(model.serves(policy) for model in ACTION_MODELS.values()):
@@ -79,164 +59,159 @@ class ActionValueCritic(Part):
     Peng's Q(lambda), with one network and no target network. It also teaches the policy's value network what it
     knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
 
-    :param pretrained: Whether the policy was trained before this critic was
+    :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
     :param experience: The steps that it has been shown, whether or not the replay still has them
-    :param error: The mean squared error of its last round, in standardized units
-    :param level: The replay's ``common_level``, as long as no episode in it terminates
+    :param error: A running median of its squared error in standardized units. A sudden rise is news, not noise.
+    :param level: The replay's ``common_level``
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
 
-    actions: ActionModel
     network: QNetwork
     optimizer: Soap
-    ceiling: RewardCeiling = field(default_factory=RewardCeiling)
-    pretrained: bool = False
+    reward_limit: RewardLimit = field(default_factory=RewardLimit)
+    prior_skill: float = 0.0
     experience: int = 0
     error: float = 1.0
     level: float | None = None
 
+    def __post_init__(self) -> None:
+        self.action_model = ""
+
     @property
     def kind(self) -> str:
         own = "" if self.network.extractor is None else ", own extractor"
-        return f"{self.actions.kind} action values, layers {self.network.layers}{own}"
+        return f"{self.action_model} action values, layers {self.network.layers}{own}"
 
     @staticmethod
-    def recipe(policy: ActorCriticPolicy, given: dict[str, Any]) -> Recipe:
-        """More work for each step goes in equal parts to more samples, a wider network and more frequent updates."""
+    def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
         name, model = next((name, model) for name, model in ACTION_MODELS.items() if model.serves(policy))
-        growth = 1.0 if given["n_critic_updates"] == "auto" else max(given["n_critic_updates"] / N_CRITIC_UPDATES, 1.0) ** 0.5
-        growth = min(growth, 4.0)
-        net_arch = given["policy_kwargs"].get("net_arch")
+        net_arch = net_arch_in(settings["policy_kwargs"])
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, gae_lambda=0.8, normalize_advantage=True, adaptive_kl=False)
         return replace(
             (own := model.recipe(policy)),
-            defaults=defaults | dict(momentum=0.0, n_critic_updates=N_CRITIC_UPDATES, batch_size=256, **own.defaults),
-            batch_steps=32 * round(BATCH_STEPS / growth / 32),
+            defaults=defaults | dict(momentum=0.0, n_critic_updates=64, batch_size=512, **own.defaults),
+            batch_steps=256,
             min_steps=8,
             action_model=name,
-            critic_layers=list(map(int, layers or [32 * round(WIDTH * growth / 32)] * 2)),
+            critic_layers=list(map(int, layers or [128, 128])),
             critic_extractor=not only_flattens(policy.pi_features_extractor),
         )
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
-        actions = ACTION_MODELS[str(recipe.action_model)].build(policy)
+        actions = ACTION_MODELS[str(recipe.action_model)](policy)
         extractor = policy.make_features_extractor() if recipe.critic_extractor else None
         network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions.n_inputs, actions.n_outputs)
-        return cls(actions, network.to(policy.device), Soap(network, one_hot=[network.first] * network.looks_up))
+        critic = cls(network.to(policy.device), Soap(network, one_hot=[network.first] * network.looks_up))
+        critic.action_model = str(recipe.action_model)
+        return critic
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
-        return generalized_advantages(buffer, policy, self.ceiling, now)
+        return generalized_advantages(buffer, policy, self.reward_limit, now)
 
-    def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> ActionValues:
+    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+        rollout, replay, network = data.rollout, data.replay, self.network
         assert replay is not None
-        self._take_in(rollout, replay, actor.policy, now)
-        n_terminals = replay.n_terminals()
-        if now.gamma_is_default and not self.pretrained:
-            now = replace(now, gamma=min(now.gamma, 1 - 1 / self._horizon(n_terminals > 0)))
-        sampler = ReplaySampler(replay, self.network, self.actions, actor, rollout, now)
-        self._follow_level(None if sampler.can_end else replay, now.gamma)
-        n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
-        per_round = min(ROUND, MAX_NUMBERS // sampler.width)
-        n_rounds = math.ceil(n_samples / max(per_round, now.batch_size))
-        clarity = self._clarity()
-        rate = clarity * now.learning_rate * min(MATURE_STEPS / self.experience, 1.0) ** 0.5
-        with portable_kernels(self.network):
-            for first, last in pairwise(np.linspace(rate, FINAL_RATE * rate, n_rounds + 1).tolist()):
-                examples = sampler.examples(max(n_samples // n_rounds, now.batch_size), self.ceiling.limit)
-                self.error = self._fit(examples._replace(ages=clarity * examples.ages), now, first, last)
-
-        steps, outputs, values, visits = sampler.states()
-        length = replay.size() / n_terminals if n_terminals else math.inf
-        experience = Experience(self.experience / WARM_UP_STEPS, self._kl_share(replay), visits, length)
-        fit_values(actor, steps, values / rollout.originals.reward_unit, now.learning_rate, epochs=1, size=-(-len(steps) // 4))
-        max_kl = self.actions.max_kl(actor.distribution(steps.obs, steps.actions, steps.masks))
-        return ActionValues(
-            steps,
-            spread=float(rollout.steps.weights.std()),
-            fit=CriticFit(rate, self.error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float))),
-            kl_share=experience.trust * (CAUTION if sampler.can_end else 1.0),
-            max_kl=max_kl * (experience.trust if self.pretrained else 1.0),
-            keeps_units=self.pretrained,
-            local_model=lambda distribution: self.actions.local_model(outputs, distribution, experience, now),
-        )
-
-    def _take_in(self, rollout: Rollout, replay: Replay, policy: ActorCriticPolicy, now: Settings) -> None:
-        new, network = Rows.of(rollout), self.network
-        replay.extend(new)
-        self.actions.follow(policy)
-        self.pretrained |= not self.experience and not is_untrained(policy, "action_net")
+        if not self.experience:
+            self.prior_skill = _skill(actor, data)
         self.experience += len(rollout.rewards)
-        earlier, self.ceiling = self.ceiling, self.ceiling.after(new.rewards[new.kinds != CUT_OFF])
-        if self.ceiling.has_fallen_from(earlier):
+        new = replay.at(replay.latest(len(rollout.rewards)))
+        earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(new.rewards)
+        if self.reward_limit.has_fallen_from(earlier):
             network.values.forget()
-            self.level = None
-        if now.normalize_observations and not rollout.originals.restores_observations:
-            network.observations.take_statistics(scaling_of(policy).observations)
-        elif now.normalize_observations or network.extractor is None:
+        if now.normalize_observations or network.extractor is None:
             network.observations.observe(new.obs, keep_whole=network.extractor is not None)
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
 
-    def _horizon(self, can_end: bool) -> float:
-        """With little data, a long one only adds error (Jiang et al., 2015)."""
-        return FIRST_HORIZON + self.experience / STEPS_PER_HORIZON * (URGENCY if can_end else 1)
+        # Left to the fit, the level would creep into the values over hundreds of rounds, and drown their differences
+        before = self.level
+        self.level = targets.common_level(self.reward_limit.clip(replay.rewards()), now.gamma, replay.termination_rate())
+        if not network.values.count:
+            network.values.mean.fill_(self.level)
+        elif before is not None:
+            network.values.mean += (self.level - before) * (1 - targets.ending(replay.termination_rate()))
 
-    def _follow_level(self, endless: Replay | None, gamma: float) -> None:
-        """Left to the fit, it would creep into the values over hundreds of rounds, and drown their differences."""
-        earlier, self.level, moments = self.level, None, self.network.values
-        if endless is not None:
-            rewards = self.ceiling.clip(endless.rows.rewards[np.flatnonzero(endless.rows.kinds[: endless.size()] != CUT_OFF)])
-            self.level = common_level(rewards, gamma)
-            if not moments.count:
-                moments.mean.fill_(self.level)
-            elif earlier is not None:
-                moments.mean += self.level - earlier
+    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
+        replay, skill = data.replay, self.prior_skill
+        assert replay is not None
+        # A young critic's errors last for many updates, so the more there is to lose, the slower the start
+        progress = (replay.end - replay.first) / min(WARM_UP_STEPS * 10**skill, replay.capacity)
+        warmth = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
+        youth = min(MATURE_STEPS / self.experience, 1.0)
+        limit = math.inf
+        if now.target_kl is not None:
+            sample = data.rollout.steps[:64]
+            with th.no_grad():
+                longest = ACTION_MODELS[self.action_model](actor.policy).max_kl(actor.distribution(sample.obs, sample.actions))
+            # A step that ends episodes also cuts short the data that would correct it
+            share = min(max(2 * youth, 0.5), 1.0) * (1 - targets.ending(replay.termination_rate()) / 2)
+            limit = min(now.target_kl * share * warmth, longest * warmth**skill)
+        rate = now.learning_rate * self._signal_share() * youth**0.5
+        return UpdateSchedule(now.gamma, limit, rate, warmth, skill)
 
-    def _clarity(self) -> float:
+    def _signal_share(self) -> float:
         """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, and so averages more."""
-        if self.experience < WARM_UP_STEPS:
-            return 1.0
-        return min(max((1 - self.error) / CLEAR_SHARE, MIN_CLARITY), 1.0)
+        return min(max((1 - self.error) / CLEAR_SHARE, (WARM_UP_STEPS / self.experience) ** 2, 0.1), 1.0)
 
-    def _kl_share(self, replay: Replay) -> float:
-        steps, power, least = PRETRAINED_WARM_UP if self.pretrained else (WARM_UP_STEPS, 2, 0.1**2)
-        share = max((replay.size() / min(steps, replay.capacity)) ** power, least)
-        return min(share, 1.0, max(2 * MATURE_STEPS / self.experience, 0.5))
+    def _sampler(self, data: Data, actor: Actor, now: Settings) -> ReplaySampler:
+        return ReplaySampler(data, self.network, ACTION_MODELS[self.action_model](actor.policy), actor, now.rng)
 
-    def _fit(self, examples: Examples, now: Settings, first_rate: float, last_rate: float) -> float:
-        """One pass, on the squared error, whose minimum is the mean. Gives that error, in standardized units."""
-        network, moments = self.network, self.network.values
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+        rollout, sampler, age_scale = data.rollout, self._sampler(data, actor, now), self._signal_share()
+        n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
+        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), now.batch_size))
+        count = max(n_samples // n_rounds, now.batch_size)
+        n_batches = round(count / now.batch_size)
+        count = max(count // PASSES, now.batch_size)
+        error = 0.0
+        rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
+        with portable_kernels(self.network):
+            for own_rates in rates.reshape(n_rounds, n_batches).tolist():
+                examples, steps = sampler.examples(count, schedule.gamma, now.gae_lambda, self.reward_limit.limit)
+                examples.inputs[:, 0] *= age_scale
+                order = th.as_tensor(
+                    np.concatenate([now.rng.permutation(steps) for _ in range(min(PASSES, n_batches))]),
+                    device=examples.returns.device,
+                )
+                self._follow_scale(examples.returns[order, 0])
+                if self.network.values.std > 0:
+                    error = fitting.fit(self.network, self.optimizer, self._standardized(examples), order, own_rates)
+        self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
+        obs, values = sampler.state_values(sampler.draw_states())
+        fit_values(actor, obs, values, now.learning_rate, epochs=1, size=-(-len(values) // 2))
+        return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
+
+    def _follow_scale(self, returns: th.Tensor) -> None:
+        moments = self.network.values
         if moments.count and moments.std > 0:
-            rescale_head(network.head, moments, examples.targets[examples.usable, 0])
+            rescale_head(self.network.head, moments, returns)
         else:
-            moments.update(examples.targets[examples.usable, 0], SCALE_RATE)
-        if moments.std == 0:
-            return 0.0
-        targets, errors = (examples.targets - moments.mean) / moments.std, []
-        order = th.as_tensor(now.rng.permutation(examples.usable), device=targets.device)
-        batches = order.tensor_split(max(round(len(order) / now.batch_size), 1))
-        rates = np.linspace(first_rate, last_rate, len(batches), endpoint=False).tolist()
-        if network.change_head is not None:
-            # Its weight falls with the values' error, so that it never outweighs them
-            changes, weights = (
-                network.changes(examples.prepared, examples.goes_on),
-                examples.goes_on * self.error**0.5 / N_CHANGES,
-            )
-        for index, rate in zip(batches, rates, strict=True):
-            obs, ages, encoded, actions, wanted = (
-                map_obs(lambda x, index=index: x.index_select(0, index), each) for each in (*examples[:4], targets)
-            )
-            hidden = network(obs, ages, encoded)
-            found = [self.actions.predictions(network.head(hidden), actions)]
-            errors.append(found[0].detach() - wanted[:, : found[0].shape[1]])
-            slopes = [errors[-1] / len(index)]
-            if network.change_head is not None:
-                found.append(network.change_head(hidden))
-                slopes.append((found[1].detach() - changes[index]) * (weights[index] / len(index)))
-            self.optimizer.step(th.autograd.grad(found, self.optimizer.parameters, slopes, materialize_grads=True), rate)
-        if not math.isfinite(loss := float(th.cat(errors)[:, 0].square().mean())):
-            raise NumericalError("the critic's loss is not finite")
-        return loss
+            moments.update(returns, SCALE_RATE)
+
+    def _standardized(self, examples: Examples) -> Examples:
+        moments = self.network.values
+        if self.network.head.out_features > 1:
+            examples.extras[:, 0] = (examples.extras[:, 0] - moments.mean) / moments.std
+        return examples._replace(returns=(examples.returns - moments.mean) / moments.std)
+
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+        sampler = self._sampler(data, actor, now)
+        steps, distribution, outputs, visits = sampler.states(sampler.draw_states())
+        local = sampler.actions.local_model(outputs, distribution, exploration.targets(self.experience, now), visits, now)
+        # Noise is paid for at every step, but not beyond an episode's end
+        horizon = 1 / max(1 - now.gamma, sampler.replay.termination_rate() / 10, 1e-3)
+        horizon = min(horizon, COST_HORIZON + sampler.ending * horizon)
+        cost = None if local.noise_cost is None else local.noise_cost * horizon
+        return Signal(steps, float(data.rollout.steps.weights.std()), local, cost)
+
+
+@th.no_grad()
+def _skill(actor: Actor, data: Data) -> float:
+    """``D / (1 + D)``, where D is the mean KL divergence between the policy at one state and at another. A new one has 0."""
+    steps = next(data.rollout.steps.chunks())
+    others = map_obs(lambda x: x.roll(len(x) // 3, 0), steps.obs)
+    between = float(divergence(*(actor.distribution(obs, steps.actions) for obs in (steps.obs, others)))) / len(steps)
+    return 1 - 1 / (1 + max(between, 0.0))

@@ -1,55 +1,67 @@
 """What a critic does."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.critics.replay import Replay
+from sb3_crpn.actions.base import LocalModel
+from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.normalization import Normalization
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
+from sb3_crpn.schedule import UpdateSchedule
+
+
+class Data(NamedTuple):
+    """What an update learns from. The replay holds the rollout's steps already."""
+
+    rollout: Rollout
+    replay: Store | None
+    normalization: Normalization
 
 
 @dataclass(frozen=True)
 class CriticFit:
-    """Each field is logged under its name."""
+    """
+    The two numbers are logged under their names.
 
-    learning_rate: float
-    value_loss: float
-    explained_variance: float
+    :param revision: What the fit adds to each of the rollout's advantages, if anything
+    """
+
+    value_loss: float | None = None
+    explained_variance: float | None = None
+    revision: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Signal:
     """
-    A critic's verdict on a rollout.
+    A critic's model of the cost near the policy.
 
-    :param steps: Where the policy is to be differentiated, with a weight for each step
+    :param steps: Where the policy is to be differentiated, with a weight for each step unless there is a ``local`` model
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
-    :param kl_share: The share of the KL limit that the critic is good for
-    :param max_kl: The divergence beyond which it says nothing, whatever the limit
-    :param keeps_units: Whether the policy's observation units must stay, since it was trained in them before the critic was
+    :param noise_cost: What the exploration noise takes from a state's value, where that is measured
     """
 
     steps: Batch
     spread: float
-    fit: CriticFit | None = None
-    kl_share: float = 1.0
-    max_kl: float = float("inf")
-    keeps_units: bool = False
+    local: LocalModel | None = None
+    noise_cost: float | None = None
 
 
 class Critic(Protocol):
-    """A ``Part`` that judges steps."""
+    """A ``Part`` that judges steps. An update calls the last four methods in order, and only two of them change its state."""
 
     KEEPS_REPLAY: ClassVar[bool]
 
     @staticmethod
-    def recipe(policy: ActorCriticPolicy, given: dict[str, Any]) -> Recipe:
-        """Its defaults for this task. ``given`` are the model's settings, with "auto" or None for those left to it."""
+    def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
+        """Its defaults for this task. ``settings`` are the model's, with "auto" or None for those left to it."""
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "Critic":
@@ -58,5 +70,14 @@ class Critic(Protocol):
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages in time order, which fill the buffer for callbacks to see. No state changes."""
 
-    def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> Signal:
-        """Learn from the rollout, and judge it."""
+    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+        """Bring its statistics up to date."""
+
+    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
+        """For this update."""
+
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+        """Train its networks."""
+
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+        """Of the cost."""

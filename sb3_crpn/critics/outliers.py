@@ -15,7 +15,7 @@ MIN_PATIENCE = 8192  # steps
 
 
 @dataclass
-class RewardCeiling(Part):
+class RewardLimit(Part):
     """
     Rewards count in full, unless they are wild. Then the first is believed up to a thousand times the confirmed size,
     and each further one allows ten times more. The replay keeps the true rewards, so belief also reaches back.
@@ -24,7 +24,7 @@ class RewardCeiling(Part):
     :param times: How many ``steps`` had been seen with each
     """
 
-    KIND = "ceiling"
+    KIND = "reward limit"
 
     sizes: list[float] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
@@ -39,12 +39,12 @@ class RewardCeiling(Part):
         believable = WILD * confirmed * (1 if lapsed else 10 ** len(wild))
         return max(DOUBTED * confirmed, *(size for size in self.sizes if size <= believable))
 
-    def after(self, rewards: np.ndarray) -> "RewardCeiling":
+    def after(self, rewards: np.ndarray) -> "RewardLimit":
         steps, largest = self.steps + len(rewards), np.sort(np.abs(rewards))[-SIGHTINGS:].tolist()
         kept = sorted([*zip(self.sizes, self.times, strict=True), *((size, steps) for size in largest if size)])[-SIGHTINGS:]
-        return RewardCeiling([size for size, _ in kept], [time for _, time in kept], steps)
+        return RewardLimit([size for size, _ in kept], [time for _, time in kept], steps)
 
-    def has_fallen_from(self, earlier: "RewardCeiling") -> bool:
+    def has_fallen_from(self, earlier: "RewardLimit") -> bool:
         """Whether rewards that a critic has learned from are now doubted, and so large that they have set its scale."""
         return bool(earlier.sizes) and min(earlier.limit, earlier.sizes[-1]) > WILD / DOUBTED * self.limit
 

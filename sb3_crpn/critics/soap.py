@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-BETAS = (0.9, 0.99)
+BETAS = (0.8, 0.98)
 WEIGHT_DECAY = 0.01
 FACTOR_DECAY = 0.95
 FACTOR_EVERY = 8  # steps
@@ -31,7 +31,7 @@ class Soap:
         sizes = [parameter.numel() for parameter in self.parameters]
         # One vector for all parameters, since a call costs more than its arithmetic. It holds the gradient, then the update.
         self._work, self._first_moments, self._second_moments = (self.parameters[0].new_zeros(sum(sizes)) for _ in range(3))
-        self._pieces = [piece.view_as(each) for piece, each in zip(self._work.split(sizes), self.parameters, strict=True)]
+        self._cut_work()
         self._matrices = [index for index, parameter in enumerate(self.parameters) if parameter in layers]
         self._others = [index for index, parameter in enumerate(self.parameters) if parameter not in layers]
         self._bases: list[Sides] = []
@@ -40,6 +40,15 @@ class Soap:
             self._bases.append([left, None if layers[matrix] in one_hot else right])
         self._factors: list[Sides] = [[None if each is None else 0 * each for each in bases] for bases in self._bases]
         self._count = 0
+
+    def _cut_work(self) -> None:
+        pieces = self._work.split([parameter.numel() for parameter in self.parameters])
+        self._pieces = [piece.view_as(each) for piece, each in zip(pieces, self.parameters, strict=True)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickling separates a tensor's views."""
+        vars(self).update(state)
+        self._cut_work()
 
     @th.no_grad()
     def step(self, gradients: Sequence[th.Tensor], rate: float) -> None:
@@ -53,20 +62,21 @@ class Soap:
                         factor.addmm_(side, side.T, beta=FACTOR_DECAY)
             if self._count % (BASIS_EVERY // 8 if young else BASIS_EVERY) == 0:
                 self._change_bases(index, factors, bases)
-            pieces[index].copy_(_rotated(gradient, *bases))
-        for index in self._others:
-            pieces[index].copy_(gradients[index])
+            _rotated(gradient, bases[0], bases[1], out=pieces[index])
+        if self._others:
+            th._foreach_copy_([pieces[index] for index in self._others], [gradients[index] for index in self._others])
 
-        self._first_moments.lerp_(self._work, 1 - BETAS[0])
+        # Where an input is idle, the moments would decay to subnormal numbers, which are many times as slow
+        self._first_moments.lerp_(self._work.add_(1e-18), 1 - BETAS[0])
         self._second_moments.lerp_(self._work.square_(), 1 - BETAS[1])
-        th.div(self._first_moments, th.sqrt(self._second_moments, out=self._work).add_(1e-12), out=self._work)
+        th.add(self._second_moments, 1e-24, out=self._work).rsqrt_().mul_(self._first_moments)
         size = -rate * (1 - BETAS[1] ** self._count) ** 0.5 / (1 - BETAS[0] ** self._count)
 
+        updates = list(pieces)
         for index, bases in zip(self._matrices, self._bases, strict=True):
-            update = _rotated(pieces[index], *(None if basis is None else basis.T for basis in bases))
-            self.parameters[index].mul_(1 - rate * WEIGHT_DECAY).add_(update, alpha=size)
-        for index in self._others:
-            self.parameters[index].add_(pieces[index], alpha=size)
+            updates[index] = _rotated(pieces[index], *(None if basis is None else basis.T for basis in bases))
+        th._foreach_mul_([self.parameters[index] for index in self._matrices], 1 - rate * WEIGHT_DECAY)
+        th._foreach_add_(list(self.parameters), updates, alpha=size)
 
     def _change_bases(self, index: int, factors: Sides, bases: Sides) -> None:
         fresh = [None if factor is None else _eigenvectors(factor) for factor in factors]
@@ -94,11 +104,13 @@ class Soap:
 
 def _eigenvectors(factor: th.Tensor) -> th.Tensor:
     # Constant inputs give exactly zero rows, on which LAPACK's float32 iteration can fail
-    scaled = factor.cpu() / (float(factor.diagonal().mean()) + 1e-30) + 1e-6 * th.eye(len(factor))
+    scaled = factor.cpu() / (float(factor.diagonal().mean()) + 1e-30) + 1e-6 * th.eye(len(factor), device="cpu")
     return th.linalg.eigh(scaled)[1].to(factor).contiguous()
 
 
-def _rotated(matrix: th.Tensor, left: th.Tensor | None, right: th.Tensor | None) -> th.Tensor:
+def _rotated(matrix: th.Tensor, left: th.Tensor | None, right: th.Tensor | None, out: th.Tensor | None = None) -> th.Tensor:
     """``left^T matrix right``."""
     matrix = matrix if right is None else matrix @ right
-    return matrix if left is None else left.T @ matrix
+    if left is not None:
+        return th.mm(left.T, matrix, out=out)
+    return matrix if out is None else out.copy_(matrix)

@@ -9,16 +9,17 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_crpn.critics.base import CriticFit, Signal
-from sb3_crpn.critics.outliers import RewardCeiling
-from sb3_crpn.critics.replay import Replay
+from sb3_crpn.critics.base import CriticFit, Data, Signal
+from sb3_crpn.critics.outliers import RewardLimit
 from sb3_crpn.critics.value_network import critic_terms, fit_values, generalized_advantages, predicted_values
+from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import has_images
 from sb3_crpn.rollouts.batch import discounted_sums
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
+from sb3_crpn.schedule import UpdateSchedule
 
 
 @dataclass
@@ -28,10 +29,10 @@ class ValueCritic(Part):
     KIND = "episode returns"
     KEEPS_REPLAY: ClassVar[bool] = False
 
-    ceiling: RewardCeiling = field(default_factory=RewardCeiling)
+    reward_limit: RewardLimit = field(default_factory=RewardLimit)
 
     @staticmethod
-    def recipe(policy: ActorCriticPolicy, given: dict[str, Any]) -> Recipe:
+    def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
         dimensions, images = get_action_dim(policy.action_space), has_images(policy.observation_space)
         defaults = dict(
             critic="value",
@@ -55,20 +56,29 @@ class ValueCritic(Part):
         return cls()
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
-        return generalized_advantages(buffer, policy, self.ceiling, now)
+        return generalized_advantages(buffer, policy, self.reward_limit, now)
 
-    def assess(self, rollout: Rollout, replay: Replay | None, actor: Actor, now: Settings) -> Signal:
-        earlier, self.ceiling = self.ceiling, self.ceiling.after(rollout.rewards)
-        policy, steps = actor.policy, rollout.steps
+    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+        """Its statistics are those of its targets, and move with the fit."""
+
+    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
+        return UpdateSchedule(now.gamma, now.target_kl or math.inf, now.learning_rate)
+
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+        policy, rollout, steps = actor.policy, data.rollout, data.rollout.steps
+        earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(rollout.rewards)
         before = critic_terms(policy, rollout.values.astype(float), steps.starts, rollout.cut_offs, now)
-        targets = critic_targets(rollout, now.gamma, now.gae_lambda)
-        loss = fit_values(actor, steps, targets, now.learning_rate, now.n_critic_updates, now.batch_size)
+        targets = critic_targets(rollout, schedule.gamma, now.gae_lambda)
+        loss = fit_values(actor, steps.obs, targets, schedule.learning_rate, now.n_critic_updates, now.batch_size)
         after = critic_terms(policy, predicted_values(policy, steps.obs), steps.starts, rollout.cut_offs, now)
-        fit = CriticFit(now.learning_rate, loss, explained_variance(rollout.values.astype(float), targets.astype(float)))
-        if self.ceiling.has_fallen_from(earlier):
+        if self.reward_limit.has_fallen_from(earlier):
             scaling_of(policy).values.forget()
         # The old critic has not seen this batch's states, and the new one has fitted some of its noise: use their mean
-        return Signal(replace(steps, weights=steps.weights - (after - before) / 2), float(steps.weights.std()), fit)
+        return CriticFit(loss, explained_variance(rollout.values.astype(float), targets.astype(float)), (after - before) / 2)
+
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+        steps = data.rollout.steps
+        return Signal(replace(steps, weights=steps.weights - fit.revision), float(steps.weights.std()))
 
 
 def critic_targets(rollout: Rollout, gamma: float, gae_lambda: float) -> np.ndarray:

@@ -10,13 +10,14 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 
-from sb3_crpn.critics.outliers import RewardCeiling
+from sb3_crpn.critics.outliers import RewardLimit
 from sb3_crpn.parts import Settings
+from sb3_crpn.policies import MlpPolicy
 from sb3_crpn.policies.actor import Actor, parameters_behind, portable_kernels
 from sb3_crpn.policies.layers import last_linear
 from sb3_crpn.policies.moments import Moments
 from sb3_crpn.policies.scaling import is_untrained, scaling_of
-from sb3_crpn.rollouts.batch import Batch, discounted_sums, in_chunks, in_time_order, map_obs
+from sb3_crpn.rollouts.batch import discounted_sums, in_chunks, in_time_order, map_obs, to_tensor
 from sb3_crpn.rollouts.rollout import Buffer, CutOffs
 from sb3_crpn.solvers.model import NumericalError
 
@@ -25,12 +26,12 @@ MAX_KEPT_FEATURES = 2**26
 
 
 def generalized_advantages(
-    buffer: Buffer, policy: ActorCriticPolicy, ceiling: RewardCeiling, now: Settings
+    buffer: Buffer, policy: ActorCriticPolicy, reward_limit: RewardLimit, now: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values and advantages, in time order."""
     values = in_time_order(predicted_values(policy, buffer.as_stored().obs).reshape(buffer.values.shape))
     rewards, starts = buffer.in_time_order("rewards"), buffer.starts()
-    from_rewards = discounted_sums(ceiling.after(rewards).clip(rewards), now.gamma * now.gae_lambda, starts, future=True)
+    from_rewards = discounted_sums(reward_limit.after(rewards).clip(rewards), now.gamma * now.gae_lambda, starts, future=True)
     return values, from_rewards + critic_terms(policy, values, starts, buffer.cut_offs(), now)
 
 
@@ -68,7 +69,7 @@ def rescale_head(head: nn.Linear, moments: Moments, targets: th.Tensor) -> None:
         moments.load_state_dict(dict(count=count, mean=mean, std=std))
 
 
-def fit_values(actor: Actor, batch: Batch, returns: np.ndarray, rate: float, epochs: int, size: int) -> float:
+def fit_values(actor: Actor, obs: PyTorchObs, returns: np.ndarray, rate: float, epochs: int, size: int) -> float:
     """
     Regress the policy's value network on ``returns``. Gives the last epoch's mean squared error, in standardized units.
     The learning rate falls linearly over the epochs, so that the last minibatches leave little of their noise behind.
@@ -76,9 +77,9 @@ def fit_values(actor: Actor, batch: Batch, returns: np.ndarray, rate: float, epo
     policy = actor.policy
     # What the value depends on and the policy does not: a shared features extractor belongs to the actor
     with portable_kernels(policy):
-        behind, taken = parameters_behind(policy.predict_values(batch[:2].obs), policy), set(actor.parameters)
+        behind, taken = parameters_behind(policy.predict_values(map_obs(lambda x: x[:2], obs)), policy), set(actor.parameters)
     parameters = [parameter for parameter in behind if parameter not in taken]
-    targets, moments = th.as_tensor(returns, device=policy.device)[:, None], scaling_of(policy).values
+    targets, moments = to_tensor(returns, policy.device)[:, None], scaling_of(policy).values
     head = last_linear(policy.value_net)
     if _knows_nothing(policy) or moments.std == 0:
         moments.update(targets[:, 0], SCALE_RATE)
@@ -86,12 +87,12 @@ def fit_values(actor: Actor, batch: Batch, returns: np.ndarray, rate: float, epo
         rescale_head(head, moments, targets[:, 0])
     if not parameters or moments.std == 0:
         return 0.0
-    values_at = _predictor(policy, parameters, batch)
+    values_at = _predictor(policy, parameters, obs, len(returns))
     policy.zero_grad()  # or the optimizer would also apply whatever gradients the user's own training left behind
     for epoch in range(epochs):
         update_learning_rate(policy.optimizer, rate * (1 - epoch / epochs))
         errors = []
-        for index in th.randperm(len(batch), device=policy.device).tensor_split(-(-len(batch) // size)):
+        for index in th.randperm(len(returns), device=policy.device).tensor_split(-(-len(returns) // size)):
             with portable_kernels(policy):
                 values = values_at(index)
             errors.append((values.detach() - targets[index]) / moments.std)
@@ -107,14 +108,16 @@ def fit_values(actor: Actor, batch: Batch, returns: np.ndarray, rate: float, epo
     return loss
 
 
-def _predictor(policy: ActorCriticPolicy, parameters: list[nn.Parameter], batch: Batch) -> Callable[[th.Tensor], th.Tensor]:
-    """Values at some of the batch's steps. Features that the critic does not train are extracted only once."""
+def _predictor(
+    policy: ActorCriticPolicy, parameters: list[nn.Parameter], obs: PyTorchObs, count: int
+) -> Callable[[th.Tensor], th.Tensor]:
+    """Values at some of the ``count`` observations. Features that the critic does not train are extracted only once."""
     extractor = policy.vf_features_extractor
-    custom = type(policy).predict_values is not ActorCriticPolicy.predict_values
-    if custom or set(parameters) & set(extractor.parameters()) or len(batch) * policy.features_dim > MAX_KEPT_FEATURES:
-        return lambda index: policy.predict_values(map_obs(lambda x: x[index], batch.obs)).reshape(-1, 1)
+    custom = type(policy).predict_values not in (ActorCriticPolicy.predict_values, MlpPolicy.predict_values)
+    if custom or set(parameters) & set(extractor.parameters()) or count * int(policy.features_dim) > MAX_KEPT_FEATURES:
+        return lambda index: policy.predict_values(map_obs(lambda x: x[index], obs)).reshape(-1, 1)
     with th.no_grad():
         features = th.cat(
-            [BaseModel.extract_features(policy, chunk, extractor) for chunk in in_chunks(batch.obs, policy.observation_space)]
+            [BaseModel.extract_features(policy, chunk, extractor) for chunk in in_chunks(obs, policy.observation_space)]
         )
     return lambda index: policy.value_net(policy.mlp_extractor.forward_critic(features[index]))

@@ -53,7 +53,6 @@ class Estimate:
     damping: Damping
     accuracy: Accuracy
     error: th.Tensor | None = None
-    noise_cost: float | None = None
     probe_every: int = 1
 
 

@@ -57,10 +57,10 @@ class Graph:
 
     def __init__(self, actor: Actor, chunk: Batch):
         self.actor, self.log_prob = actor, actor.log_prob(chunk.obs, chunk.actions, chunk.masks)
-        self.weights = th.as_tensor(chunk.weights).to(self.log_prob).requires_grad_()
+        self.weights = th.from_numpy(chunk.weights).to(self.log_prob).requires_grad_()
 
     def weighted_scores(self, weights: np.ndarray) -> th.Tensor:
-        return self.actor.gradient(self.log_prob, th.as_tensor(weights).to(self.log_prob))
+        return self.actor.gradient(self.log_prob, th.from_numpy(weights).to(self.log_prob))
 
     @cached_property
     def gradient(self) -> th.Tensor:

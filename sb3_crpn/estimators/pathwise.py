@@ -11,7 +11,6 @@ from functools import cache, partial
 
 import torch as th
 
-from sb3_crpn.critics.action_value import ActionValues
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators.base import Accuracy, Damping, Estimate, sampling_error
 from sb3_crpn.parts import Settings
@@ -19,14 +18,13 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
 
 OUTPUT_DAMPING = 0.05
-PROBE_EVERY = 4  # its trust changes slowly, and measuring it costs as much as a solve
-ACCURACY = Accuracy(tolerance=0.1, max_products=4)  # its products pass through the critic, which is no more exact than this
+PROBE_EVERY = 8  # its trust changes slowly, and measuring it costs as much as a solve
+ACCURACY = Accuracy(tolerance=0.1, max_products=2)  # its products pass through the critic, which is no more exact than this
 
 
 def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
-    assert isinstance(signal, ActionValues)
-    steps, size = signal.steps, len(signal.steps)
-    local = signal.local_model(actor.distribution(steps.obs, steps.actions, steps.masks))
+    assert signal.local is not None
+    steps, size, local = signal.steps, len(signal.steps), signal.local
     in_first = (th.arange(size, device=local.slopes.device) < size // 2).view(-1, *[1] * (local.slopes.ndim - 1))
 
     def pull_back(slopes: th.Tensor, rows: th.Tensor | bool = True) -> th.Tensor:
@@ -53,6 +51,5 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> E
         Damping(local.damping, OUTPUT_DAMPING),
         ACCURACY,
         sampling_error(terms, share),
-        local.noise_cost,
         PROBE_EVERY,
     )

@@ -1,18 +1,26 @@
 """All that reads older files. Each module turns what its format stored into what the next one stores."""
 
+from collections.abc import Callable
 from typing import Any
 
-from sb3_crpn.migrations import format_1, format_2
+from sb3_crpn.migrations import format_1, format_2, format_3
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def upgrade_attributes(attributes: dict[str, Any]) -> None:
     """Change a loaded model's ``__dict__`` in place."""
-    for version, module in enumerate((format_1, format_2), start=1):
+    for version, module in enumerate((format_1, format_2, format_3), start=1):
         if attributes["_format_version"] <= version:
             module.upgrade_attributes(attributes)
     attributes["_format_version"] = FORMAT_VERSION
+
+
+def upgrade_model(model: Any, version: int) -> None:
+    """What can only be done once a model of that format has its weights."""
+    for number, module in ((2, format_2), (3, format_3)):
+        if version <= number:
+            module.upgrade_model(model)
 
 
 def upgrade_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +28,12 @@ def upgrade_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
     parameters = dict(parameters)
     if "_memory" in parameters:
         parameters["_parts"] = format_1.parts_state(parameters.pop("_memory"))
-    if format_2.is_parts_state(parameters.get("_parts", {})):
-        parameters["_parts"] = format_2.parts_state(parameters["_parts"])
+    for module in (format_2, format_3):
+        if module.is_parts_state(parameters.get("_parts", {})):
+            parameters["_parts"] = module.parts_state(parameters["_parts"])
     return parameters
+
+
+def upgrade_replay(contents: Any, checksum: Callable[..., int], to_env: Callable[[Any], Any]) -> Any:
+    """``checksum`` is of some arrays, and ``to_env`` undoes the model's VecNormalize."""
+    return contents if "format" in contents else format_3.replay_contents(format_2.replay_contents(contents), checksum, to_env)

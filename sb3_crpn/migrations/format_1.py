@@ -3,8 +3,6 @@
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
-from torch import nn
 
 
 def parts_state(memory: dict[str, th.Tensor]) -> dict[str, Any]:
@@ -45,29 +43,3 @@ def scaling_state(state: dict[str, th.Tensor], value_mark: float) -> dict[str, t
 
 def is_scaling_state(state: dict[str, th.Tensor]) -> bool:
     return "values.count" in state and not {"birthmarks", "initial_sizes"} & state.keys()
-
-
-class PickledScaling(nn.Module):
-    """A base of ``Scaling``. A policy that was pickled whole calls these methods as hooks, and has the old buffers."""
-
-    def _standardize(self: Any, _module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (self.observations(*inputs),)
-
-    def _to_reward_units(self: Any, _module: nn.Module, _inputs: Any, output: th.Tensor) -> th.Tensor:
-        return self.to_reward_units(output)
-
-    def _to_action_units(self: Any, _module: nn.Module, _inputs: Any, output: th.Tensor) -> th.Tensor:
-        return self.to_action_units(output)
-
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        from sb3_crpn.policies.moments import Moments, Standardizers  # which import this package
-
-        super().__setstate__(state)
-        if "keys" in state:
-            stored = scaling_state(self.state_dict(), value_mark=-1.0)
-            boxes = [spaces.Box(0, 1, tuple(moments.mean.shape)) for moments in self.observations]
-            keys = vars(self).pop("keys")
-            self.observations = Standardizers(boxes[0] if keys == [None] else spaces.Dict(list(zip(keys, boxes, strict=True))))
-            self.values = Moments(())
-            self.register_buffer("birthmarks", th.zeros(2))
-            self.to(self.action_radius.device).load_state_dict(stored)

@@ -33,15 +33,13 @@ def upgrade_attributes(attributes: dict[str, Any]) -> None:
 
 
 def _has_images(attributes: dict[str, Any]) -> bool:
-    from sb3_crpn.policies.shapes import has_images  # which imports this package
+    space = attributes["observation_space"]
+    return any(len(part.shape) >= 3 for part in getattr(space, "spaces", {None: space}).values())
 
-    return has_images(attributes["observation_space"])
 
-
-def upgrade_policy(attributes: dict[str, Any]) -> None:
-    """Once the policy is built. It was the model that knew of masks."""
-    if attributes.pop("_masked", False):
-        attributes["policy"].unit_scaling.needs_masks.fill_(1)
+def upgrade_model(model: Any) -> None:
+    """Once it is loaded. It was the model that knew of masks."""
+    model.policy.unit_scaling.needs_masks = vars(model).pop("_masked", False)
 
 
 def is_parts_state(state: dict[str, Any]) -> bool:
@@ -86,11 +84,12 @@ def _critic_state(state: dict[str, Any]) -> dict[str, Any]:
     return state | dict(kind=kind, error=1.0, level=None, ceiling=ceiling, optimizer=optimizer, actions=actions)
 
 
-def scaling_state(state: dict[str, th.Tensor], needs_masks: th.Tensor) -> dict[str, th.Tensor]:
+def scaling_state(state: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
     """Also for the buffers of a policy that was pickled whole."""
     if "birthmarks" not in state:
         return state
-    return {key.replace("birthmarks", "initial_sizes"): value for key, value in state.items()} | dict(needs_masks=needs_masks)
+    renamed = {key.replace("birthmarks", "initial_sizes"): value for key, value in state.items()}
+    return renamed | dict(needs_masks=state["birthmarks"].new_zeros(()))
 
 
 def standardizer_state(state: dict[str, Any], prefix: str = "") -> None:

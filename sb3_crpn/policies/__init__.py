@@ -10,6 +10,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Dis
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_crpn.policies.memory import TRACES, memory_in
 from sb3_crpn.policies.prediction import Predicting
 from sb3_crpn.policies.scaling import scaling_of
 
@@ -33,6 +34,25 @@ class _ScaledPolicy(Predicting, policies.ActorCriticPolicy):  # type: ignore[mis
 
     def _adapt(self) -> None:
         """Change the networks that SB3 built."""
+
+    def obs_to_tensor(self, observation: Any) -> tuple[PyTorchObs, bool]:
+        self._check_traces(observation)
+        return super().obs_to_tensor(observation)
+
+    def predict_values(self, obs: PyTorchObs, *states: Any, **named_states: Any) -> th.Tensor:
+        self._check_traces(obs, *states, *named_states)
+        return super().predict_values(obs)
+
+    def get_distribution(self, obs: PyTorchObs, *states: Any, **named_states: Any) -> Distribution:
+        self._check_traces(obs, *states, *named_states)
+        return super().get_distribution(obs)
+
+    def _check_traces(self, obs: Any, *states: Any) -> None:
+        if states or (memory_in(self.observation_space) and not (isinstance(obs, dict) and TRACES in obs)):
+            raise ValueError(
+                "This policy takes no LSTM states. With memory=True, the traces are part of the observation that its networks "
+                "take, as in model.rollout_buffer.observations. To act, use model.predict(obs, state, episode_start)."
+            )
 
 
 class MlpPolicy(_ScaledPolicy):
@@ -83,7 +103,8 @@ class SoftmaxMlpPolicy(_ScaledPolicy):
                 if isinstance(layer, nn.Linear):
                     layer.reset_parameters()
 
-    def get_distribution(self, obs: PyTorchObs) -> Distribution:
+    def get_distribution(self, obs: PyTorchObs, *states: Any, **named_states: Any) -> Distribution:
+        self._check_traces(obs, *states, *named_states)
         if not isinstance(self.action_dist, DiagGaussianDistribution):
             return super().get_distribution(obs)
         features = policies.BaseModel.extract_features(self, obs, self.pi_features_extractor)

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch as th
@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sb3_crpn.patching import Shared, overriding
 from sb3_crpn.policies.distributions import as_evaluated, distribution_of, evaluate, shows_distribution
 from sb3_crpn.policies.memory import memory_in
 
@@ -32,7 +33,7 @@ def parameters_behind(output: th.Tensor, policy: nn.Module) -> list[nn.Parameter
 
 
 @contextmanager
-def holding(weights: Mapping[nn.Parameter, th.Tensor]) -> Iterator[None]:
+def substituting(weights: Mapping[nn.Parameter, th.Tensor]) -> Iterator[None]:
     """Let some parameters have other values for a while, without disturbing the graphs that were built on their own."""
     saved = {parameter: parameter.data for parameter in weights}
     try:
@@ -45,15 +46,23 @@ def holding(weights: Mapping[nn.Parameter, th.Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def portable_kernels(network: nn.Module) -> Iterator[None]:
-    """Avoid fused attention and cuDNN's recurrent layers: they have no second derivative, and cuDNN's none in evaluation."""
-    enabled = th.backends.cudnn.enabled
-    th.backends.cudnn.enabled = enabled and not any(isinstance(module, nn.RNNBase) for module in network.modules())
+def _no_cudnn() -> Iterator[None]:
+    enabled, th.backends.cudnn.enabled = th.backends.cudnn.enabled, False
     try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
+        yield
     finally:
         th.backends.cudnn.enabled = enabled
+
+
+_MATH_ATTENTION, _NO_CUDNN = Shared(partial(sdpa_kernel, SDPBackend.MATH)), Shared(_no_cudnn)
+
+
+@contextmanager
+def portable_kernels(network: nn.Module) -> Iterator[None]:
+    """Avoid fused attention and cuDNN's recurrent layers: they have no second derivative, and cuDNN's none in evaluation."""
+    recurrent = th.cuda.is_initialized() and any(isinstance(module, nn.RNNBase) for module in network.modules())
+    with _MATH_ATTENTION, _NO_CUDNN if recurrent else nullcontext():
+        yield
 
 
 def _trainable_ids(policy: nn.Module) -> list[int]:
@@ -83,10 +92,10 @@ class Actor:
         policy = uncompiled(policy)
         policy.set_training_mode(False)
         obs, _ = policy.obs_to_tensor(copy.deepcopy(policy.observation_space).sample())
-        features = th.linspace(-1, 1, policy.features_dim, device=policy.device)[None]  # at zero, new networks all agree
+        features = th.linspace(-1, 1, int(policy.features_dim), device=policy.device)[None]  # at zero, new networks all agree
         with ExitStack() as stack:
             for extractor in {policy.pi_features_extractor, policy.vf_features_extractor}:
-                stack.enter_context(patch.object(extractor, "forward", lambda _: features))
+                stack.enter_context(overriding(extractor, "forward", lambda _: features))
             with th.no_grad():
                 actions = policy(obs, deterministic=True)[0]
             return cls(policy, obs, as_evaluated(actions))
@@ -137,7 +146,7 @@ class Actor:
 
     def moved(self, step: th.Tensor) -> AbstractContextManager[None]:
         """Try ``theta + step``."""
-        return holding(self.plus(step))
+        return substituting(self.plus(step))
 
     def move(self, step: th.Tensor) -> None:
         with th.no_grad():

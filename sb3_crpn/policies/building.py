@@ -13,6 +13,12 @@ from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.standalone import save_standalone
 
 
+def net_arch_in(policy_kwargs: dict[str, Any]) -> Any:
+    """SB3 also takes a dictionary in a list."""
+    net_arch = policy_kwargs.get("net_arch")
+    return net_arch[0] if isinstance(net_arch, list) and net_arch and isinstance(net_arch[0], dict) else net_arch
+
+
 def build_policy(
     policy_class: Any,
     observation_space: spaces.Space,
@@ -23,16 +29,22 @@ def build_policy(
 ) -> ActorCriticPolicy:
     if decays:
         observation_space, policy_kwargs = Memory(observation_space, action_space, decays), with_memory(policy_kwargs)
-    if isinstance(net_arch := policy_kwargs.get("net_arch"), dict):
+    if isinstance(net_arch := net_arch_in(policy_kwargs), dict):
         if unknown := net_arch.keys() - {"pi", "vf", "qf"}:
             raise ValueError(
                 f"net_arch has the keys {sorted(unknown)}. It takes 'pi' for the policy, and 'qf' or 'vf' for the critic."
             )
         if "qf" in net_arch:
             policy_kwargs = policy_kwargs | dict(net_arch=dict(vf=net_arch["qf"]) | net_arch)
+    elif net_arch and any(isinstance(width, dict) for width in net_arch):
+        raise ValueError(f"net_arch={net_arch} has shared layers, which SB3 no longer builds. Write dict(pi=..., vf=...).")
     if "use_sde" in inspect.signature(policy_class).parameters:  # sb3-contrib's maskable policies have none
         policy_kwargs = dict(use_sde=False) | policy_kwargs
     policy = policy_class(observation_space, action_space, lr_schedule, **policy_kwargs)
+    if hasattr(policy, "lstm_actor"):
+        raise ValueError(
+            f"{type(policy).__name__} is RecurrentPPO's. For a policy with memory, use MlpPolicy and memory=True."
+        )
     if not hasattr(policy, "unit_scaling"):
         scaling_of(policy)
         policy.save = partial(save_standalone, policy)

@@ -77,21 +77,25 @@ def _masked(distribution: Any, masks: th.Tensor) -> Any:
     return Categorical(logits=th.where(masks, distribution.logits, FORBIDDEN))
 
 
-def checked_masks(masks: Any, space: spaces.Space, count: int, first: int = 0) -> np.ndarray:
-    """``count`` rows of booleans, true for any positive number. ``first`` is the first row's environment."""
+def checked_masks(masks: Any, space: spaces.Space, count: int, first: int | None = None) -> np.ndarray:
+    """
+    ``count`` rows of booleans, true for any positive number. As in MaskablePPO, a choice with no legal value is free.
+
+    :param first: If the rows are of running environments, which must have something to do: the first one's index
+    """
     sizes, array = choice_sizes(space), np.asarray(masks)
     if not sizes or array.size != count * sum(sizes) or array.dtype.kind not in "biuf" or not (array >= 0).all():
         expected = f"{sum(sizes)} booleans or counts for each of {count} environments" if sizes else "none"
         raise MaskLayoutError(f"The action masks are {array.dtype} of shape {array.shape}, but {space} takes {expected}.")
     rows = array.reshape(count, -1).astype(bool)
-    if not (legal := np.logical_or.reduceat(rows, np.cumsum([0, *sizes[:-1]]), axis=1)).all():
-        env, choice = np.argwhere(~legal)[0]
-        where = f" in dimension {choice}" * (len(sizes) > 1)
+    if (legal := np.logical_or.reduceat(rows, np.cumsum([0, *sizes[:-1]]), axis=1)).all():
+        return rows
+    if first is not None and not legal.any(1).all():
         raise MaskError(
-            f"The action mask of environment {first + env} leaves no legal action{where}. "
+            f"The action mask of environment {first + legal.any(1).argmin()} leaves no legal action. "
             "End the episode in such a state, or keep an action that does nothing legal."
         )
-    return rows
+    return rows | ~legal.repeat(sizes, axis=1)
 
 
 class MaskError(ValueError):

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from torch.utils._pytree import tree_map
 
-from sb3_crpn.policies.shapes import flattened, has_images, parts_of
+from sb3_crpn.policies.shapes import choice_sizes, flat_size, flattened, has_images, parts_of
 
 DECAYS = (0.0, 0.5, 0.9)
 OBSERVED, TRACES = "observation", "memory traces"
@@ -28,9 +28,11 @@ class Memory(spaces.Dict):
         if has_images(observed):
             raise ValueError("memory cannot keep traces of images. Stack frames with VecFrameStack, and leave memory out.")
         self.observed, self.action_space, self.decays = observed, action_space, np.array(decays, np.float32)[:, None]
-        self.state_shape = len(decays), get_flattened_obs_dim(observed) + get_flattened_obs_dim(action_space)
+        self.state_shape = len(decays), flat_size(observed) + flat_size(action_space)
         traces = spaces.Box(-np.inf, np.inf, (int(np.prod(self.state_shape)),))
-        super().__init__([*((key or OBSERVED, each) for key, each in parts_of(observed).items()), (TRACES, traces)])
+        super().__init__(
+            [*((key or OBSERVED, _countable(each)) for key, each in parts_of(observed).items()), (TRACES, traces)]
+        )
 
     def recall(self, obs: Any, state: Any, starts: Any, xp: Any = np) -> tuple[dict[str, Any], Any]:
         """
@@ -51,11 +53,43 @@ class Memory(spaces.Dict):
         now = xp.concatenate([flattened(self.observed, obs, xp), flattened(self.action_space, actions, xp)], 1)[:, None]
         return now + (self.decays if xp is np else state.new_tensor(self.decays.tolist())) * (state - now)
 
+    def along(self, obs: Any, actions: np.ndarray, next_obs: Any, state: np.ndarray, starts: np.ndarray) -> list[Any]:
+        """What ``recall`` gives before and after each of some steps. The arrays' first axes are time and environment."""
+
+        def flat(space: spaces.Space, samples: Any) -> np.ndarray:
+            merged = tree_map(lambda x: x.reshape(starts.size, -1), samples)
+            return flattened(space, merged).reshape(*starts.shape, 1, -1)
+
+        played = flat(self.action_space, actions)
+        fresh, arrived = (np.concatenate([flat(self.observed, each), 0 * played], axis=3) for each in (obs, next_obs))
+        taken = np.concatenate([fresh[..., : -played.shape[3]], played], axis=3)
+        before, after = np.empty((2, *starts.shape, *self.state_shape), np.float32)
+        for t in range(len(starts)):
+            before[t] = np.where(starts[t, :, None, None], fresh[t], state)
+            after[t] = state = taken[t] + self.decays * (before[t] - taken[t])
+        return [
+            {**(each if isinstance(each, dict) else {OBSERVED: each}), TRACES: traces.reshape(*starts.shape, -1)}
+            for each, traces in [(obs, before - fresh), (next_obs, after - arrived)]
+        ]
+
+    def state_behind(self, seen: dict[str, np.ndarray]) -> np.ndarray:
+        """The state from which ``recall`` gave these observations."""
+        now, state = flattened(self.observed, self.without_traces(seen)), seen[TRACES].reshape(-1, *self.state_shape).copy()
+        state[:, :, : now.shape[1]] += now[:, None]
+        return state
+
     def blank(self, count: int) -> np.ndarray:
         return np.zeros((count, *self.state_shape), np.float32)
 
     def without_traces(self, obs: dict[str, Any]) -> Any:
         return {key: obs[key] for key in self.observed.spaces} if isinstance(self.observed, spaces.Dict) else obs[OBSERVED]
+
+
+def _countable(space: spaces.Space) -> spaces.Space:
+    """SB3 adds up the parts' widths in their own dtypes, which the traces would overflow."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.dtype != np.int64:
+        return spaces.MultiDiscrete(choice_sizes(space)) if space.shape else spaces.Discrete(int(space.n))  # type: ignore[union-attr]
+    return space
 
 
 def memory_in(space: spaces.Space) -> Memory | None:
@@ -67,7 +101,7 @@ class MemoryExtractor(BaseFeaturesExtractor):
 
     def __init__(self, space: Memory, extractor_class: Any, extractor_kwargs: dict[str, Any]):
         extractor = extractor_class(space.observed, **extractor_kwargs)
-        super().__init__(space, extractor.features_dim + int(np.prod(space.state_shape)))
+        super().__init__(space, int(extractor.features_dim) + int(np.prod(space.state_shape)))
         self.extractor, self.memory = extractor, space
 
     def forward(self, observations: dict[str, th.Tensor]) -> th.Tensor:

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_crpn.migrations import format_2
+from sb3_crpn.migrations.policies import opens_older_standardizers
 from sb3_crpn.policies.shapes import is_image, part, parts_of
 
 OBSERVATION_CLIP = 10.0
@@ -34,7 +34,7 @@ class Moments(nn.Module):
 
     def update(self, samples: th.Tensor, min_share: float = 0.0) -> None:
         """Merge ``samples`` in, with the weight of their count or ``min_share``, whichever is more."""
-        self.count += len(samples)
+        self.count.clamp_(min=0).add_(len(samples))
         share = max(len(samples) / float(self.count), min_share)
         samples = samples.cpu().double()
         mean, old_mean = samples.mean(0), self.mean.cpu().double()
@@ -55,9 +55,10 @@ class Units(NamedTuple):
 
 
 def _standardize(shift: np.ndarray, scale: np.ndarray, clip: np.ndarray, x: np.ndarray) -> np.ndarray:
-    return ((x - shift) / scale).clip(-clip, clip)
+    return np.minimum(np.maximum((x - shift) / scale, -clip), clip)
 
 
+@opens_older_standardizers
 class Standardizer(Moments):
     """
     Standardizes by the units in force, at first the identity. They move towards the statistics only when told to.
@@ -77,14 +78,6 @@ class Standardizer(Moments):
         self.register_buffer("clip", th.full(shape, NO_CLIP))
         self.register_buffer("whole", th.zeros(shape))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:  # type: ignore[override]
-        format_2.standardizer_state(state, prefix)
-        super()._load_from_state_dict(state, prefix, *others)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        format_2.standardizer_state(state["_buffers"])
-        super().__setstate__(state)
-
     def forward(self, x: th.Tensor) -> th.Tensor:
         return (x - self.shift).div_(self.scale).clamp_(-self.clip, self.clip)  # in place, since a batch can be large
 
@@ -93,13 +86,16 @@ class Standardizer(Moments):
 
     def observe(self, samples: th.Tensor, keep_whole: bool) -> None:
         """Merge ``samples`` in, less what lies far beyond both their own bulk and all that came before."""
-        array, spared = samples.cpu().numpy().astype(np.float64), math.ceil(len(samples) / 100) * (len(samples) > 3)
-        candidates = self.whole if self.count else th.ones_like(self.whole)
-        self.whole.copy_(candidates * th.as_tensor(keep_whole and (array == array.round()).all(0)).to(candidates))
-        low, high = np.sort(array, axis=0)[[spared, -1 - spared]]
+        array, spared = samples.cpu().numpy(), math.ceil(len(samples) / 100) * (len(samples) > 3)
+        array = array if array.dtype.kind == "f" and array.itemsize >= 4 else array.astype(np.float64)
+        candidates = self.whole > 0.5 if self.count >= 1 else th.ones_like(self.whole)
+        self.whole.copy_(candidates * th.as_tensor(keep_whole and (array == array.round()).all(0), device=self.whole.device))
+        by_feature = np.moveaxis(array, 0, -1).copy()  # sorting is several times as fast along the last axis
+        by_feature.sort()
+        low, high = by_feature[..., spared], by_feature[..., -1 - spared]
         reach = np.maximum(3 * (high - low), OBSERVATION_CLIP * self.std.cpu().numpy() * bool(self.count))
         reach = np.where(reach > 0, reach, np.inf)  # nothing yet says what is usual for this feature
-        self.update(th.as_tensor(array.clip(low - reach, high + reach)))
+        self.update(th.from_numpy(array.clip(low - reach, high + reach)))
 
     def units(self) -> Units:
         return Units(self.shift.clone(), self.scale.clone(), self.clip.clone())
@@ -113,7 +109,7 @@ class Standardizer(Moments):
         if not self.count:
             return
         scale = th.where(self.std > RESOLUTION * self.mean.abs(), self.std, (RESOLUTION * self.mean.abs()).clamp(min=1.0))
-        whole = self.whole > 0
+        whole = self.whole > 0.5
         self.shift.copy_(start.shift.lerp(th.where(whole, 0.0, self.mean), share))
         self.scale.copy_(start.scale ** (1 - share) * th.where(whole, 1.0, scale) ** share)
         self.clip.copy_(1 / ((1 - share) / start.clip + share / th.where(whole, NO_CLIP, OBSERVATION_CLIP)))
@@ -133,15 +129,9 @@ class Standardizers(nn.ModuleList):
     def observe(self, obs: Any, keep_whole: bool) -> None:
         """Merge a batch into the statistics. With ``keep_whole``, features that have only been whole numbers stay raw."""
         for key, standardizer in self.by_key().items():
-            samples = th.as_tensor(part(obs, key))
+            samples = th.as_tensor(part(obs, key), device="cpu")
             for chunk in samples.split(max(MERGED_NUMBERS // samples[0].numel(), 1)):
                 standardizer.observe(chunk, keep_whole)
-
-    def take_statistics(self, other: "Standardizers") -> None:
-        """Of another that has been shown the same observations. The units in force stay."""
-        for own, theirs in zip(self, other, strict=True):
-            for name in ("count", "mean", "std", "whole"):
-                getattr(own, name).copy_(getattr(theirs, name))
 
     def forward(self, obs: Any) -> Any:
         for key, standardizer in self.by_key().items():

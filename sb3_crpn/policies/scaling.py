@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_crpn.migrations import format_1, format_2
+from sb3_crpn.migrations.policies import opens_older_scalings, scaling_state
 from sb3_crpn.policies.layers import Rescaled, Standardized, put_in_units
 from sb3_crpn.policies.moments import Moments, Standardizers
 
@@ -23,19 +23,20 @@ def rescale(center: Any, radius: Any, output: Any) -> Any:
     return center + radius * output
 
 
-class Scaling(format_1.PickledScaling):
+@opens_older_scalings(Standardizers, Moments)
+class Scaling(nn.Module):
     """
     The buffers of three changes of units, each the identity until it is switched on. No ``forward`` branches on them,
     so the policy exports and compiles.
 
     :ivar initial_sizes: The largest weight of each head when it was built, by which an untrained one is known
-    :ivar needs_masks: 1 if the policy was last trained under action masks
+    :ivar mask_flag: Its length is ``needs_masks``, which arithmetic on a state dict's values thus cannot change
     """
 
     action_center: th.Tensor
     action_radius: th.Tensor
     initial_sizes: th.Tensor
-    needs_masks: th.Tensor
+    mask_flag: th.Tensor
 
     def __init__(self, policy: ActorCriticPolicy):
         super().__init__()
@@ -48,17 +49,22 @@ class Scaling(format_1.PickledScaling):
         self.register_buffer("action_radius", th.ones(size))
         sizes = [_largest_weight(getattr(policy, head).state_dict()) for head in _HEADS]
         self.register_buffer("initial_sizes", th.tensor(sizes))
-        self.register_buffer("needs_masks", th.zeros(()))
+        self.register_buffer("mask_flag", th.zeros(0))
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the policy was last trained under action masks."""
+        return len(self.mask_flag) > 0
+
+    @needs_masks.setter
+    def needs_masks(self, needed: bool) -> None:
+        self.mask_flag = self.mask_flag.new_zeros(int(needed))
 
     def to_reward_units(self, output: th.Tensor) -> th.Tensor:
         return rescale(self.values.mean, self.values.std, output)
 
     def to_action_units(self, output: th.Tensor) -> th.Tensor:
         return rescale(self.action_center, self.action_radius, output)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._buffers = format_2.scaling_state(self._buffers, th.zeros(()))  # type: ignore[arg-type, assignment]
 
 
 def _largest_weight(head_state: dict[str, th.Tensor]) -> float:
@@ -75,11 +81,12 @@ def _complete_state(policy: ActorCriticPolicy, state: dict[str, Any], prefix: st
     stored = _under(own, state)
     if not stored and _under(f"{prefix}action_net.", state):
         stored = Scaling(policy).state_dict() | dict(initial_sizes=scaling_of(policy).initial_sizes)
-    elif format_1.is_scaling_state(stored):
-        stored = format_1.scaling_state(stored, _largest_weight(_under(f"{prefix}value_net.", state)))
+    stored = scaling_state(stored, _largest_weight(_under(f"{prefix}value_net.", state)))
+    if "mask_flag" in stored:
+        scaling_of(policy).needs_masks = len(stored["mask_flag"]) > 0
     for key in [key for key in state if key.startswith(own)]:
         del state[key]
-    state.update({own + key: value for key, value in format_2.scaling_state(stored, scaling_of(policy).needs_masks).items()})
+    state.update({own + key: value for key, value in stored.items()})
 
 
 def scaling_of(policy: ActorCriticPolicy) -> Scaling:
@@ -124,7 +131,7 @@ class ActionUnits(NamedTuple):
         assert isinstance(space, spaces.Box)
         arrays = *action_range(space), space.low.ravel(), space.high.ravel()
         center, radius, low, high = (th.as_tensor(array.astype(np.float32), device=policy.device) for array in arrays)
-        own = scaling.action_radius if scaling.has_gaussian_head else th.ones_like(radius)
+        own = scaling.action_radius.abs() if scaling.has_gaussian_head else th.ones_like(radius)
         own_center = scaling.action_center if scaling.has_gaussian_head else th.zeros_like(radius)
         center, radius = th.where(own < radius, own_center.clamp(low, high), center), th.minimum(own, radius)
         return cls(center, radius, (low - center) / radius, (high - center) / radius)

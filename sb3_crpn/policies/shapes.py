@@ -32,6 +32,14 @@ def choice_sizes(space: spaces.Space) -> list[int]:
     return np.ravel(getattr(space, "nvec", getattr(space, "n", []))).tolist()
 
 
+def flat_size(space: spaces.Space) -> int:
+    """The width of ``flattened``. SB3's own count keeps the space's dtype, and overflows."""
+    return sum(
+        sum(choice_sizes(each)) if isinstance(each, spaces.Discrete | spaces.MultiDiscrete) else int(np.prod(each.shape or 1))
+        for each in parts_of(space).values()
+    )
+
+
 def flattened(space: spaces.Space, samples: Any, xp: Any = np) -> Any:
     """A batch as SB3's flattening extractors give it: float32 rows, with choices one-hot. ``xp`` is NumPy or torch."""
     if isinstance(space, spaces.Dict):

@@ -1,6 +1,7 @@
 """Sampling actions during a rollout, without the critic and, where possible, without torch."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
 from sb3_crpn.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
-from sb3_crpn.policies.actor import holding
+from sb3_crpn.policies.actor import substituting
 from sb3_crpn.policies.distributions import distribution_of, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens, plain_class
 from sb3_crpn.policies.scaling import rescale, scaling_of
@@ -38,30 +39,58 @@ _GAUSSIAN = distributions.DiagGaussianDistribution
 
 
 class Sampler:
-    """A ``Sample`` on a snapshot of the weights that play. It takes a new one if a callback has changed the policy."""
+    """A ``Sample`` on a snapshot of the weights that play. If ``watched``, it takes a new one when the policy changes."""
 
-    def __init__(self, policy: ActorCriticPolicy, noise: Noise, weights: Weights = dict):
-        self.policy, self.noise, self.weights = policy, noise, weights
+    def __init__(self, policy: ActorCriticPolicy, noise: Noise, weights: Weights = dict, watched: bool = False):
+        self.policy, self.noise, self.weights, self.watched = policy, noise, weights, watched
+        self._shape = (-1, *(policy.action_space.shape or ()))
         self._take_snapshot()
 
     def _take_snapshot(self) -> None:
         policy, weights = self.policy, self.weights()
-        watched: list[th.Tensor] = [*weights]
         if is_plain_mlp(policy):
-            with holding(weights):
+            with substituting(weights):
                 self._sample = _numpy_sample(policy, self.noise)
-            scaling, networks = scaling_of(policy), nn.ModuleList(_layers(policy))
-            watched = [*networks.parameters(), *policy.parameters(recurse=False), scaling.action_center, scaling.action_radius]
-            watched += [units for each in scaling.observations.by_key().values() for units in (each.shift, each.scale)]
+            scaling = scaling_of(policy)
+            self._watch = _Watch([policy, *_layers(policy), scaling, *scaling.observations])
         else:
             self._sample = partial(_torch_sample, policy, self.noise, weights)
-        self._watched, self._seen = watched, [tensor.detach().clone() for tensor in watched]
+            self._watch = _Watch([each for each in policy.modules() if any(own in weights for own in each.parameters(False))])
 
     def __call__(self, obs: Any, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        if not all(map(th.equal, self._watched, self._seen)):
+        policy = self.policy
+        if self.watched and self._watch.has_changed():
             self._take_snapshot()
+        if (policy._forward_hooks or policy._forward_pre_hooks) and not (has_custom_distribution(policy) and masks is None):
+            with th.no_grad():  # only for the hooks, since nothing else here calls the policy itself
+                policy(map_obs(lambda x: to_tensor(x, policy.device), obs), deterministic=True)
         actions, log_probs = self._sample(obs, masks)
-        return actions.reshape(-1, *(self.policy.action_space.shape or ())), log_probs
+        return actions.reshape(self._shape), log_probs
+
+
+class _Watch:
+    """Notices when some modules' own parameters, buffers or children are replaced, or their numbers edited."""
+
+    def __init__(self, modules: list[nn.Module]):
+        self._tables: list[dict[str, Any]] = [
+            table for each in modules for table in (each._parameters, each._buffers, each._modules) if table
+        ]
+        self._members = [member for table in self._tables for member in table.values()]
+        self._tensors = [member for member in self._members if isinstance(member, th.Tensor)]
+        self._addresses = list(map(th.Tensor.data_ptr, self._tensors))
+        # Comparing bytes is several times as fast as a call to torch
+        self._arrays = [each.detach().numpy() for each in self._tensors if each.device.type == "cpu"]
+        self._bytes = list(map(np.ndarray.tobytes, self._arrays))
+        self._elsewhere = [(each, each.detach().clone()) for each in self._tensors if each.device.type != "cpu"]
+
+    def has_changed(self) -> bool:
+        members = [member for table in self._tables for member in table.values()]
+        return not (
+            all(map(operator.is_, members, self._members))
+            and list(map(th.Tensor.data_ptr, self._tensors)) == self._addresses
+            and list(map(np.ndarray.tobytes, self._arrays)) == self._bytes
+            and all(th.equal(*pair) for pair in self._elsewhere)
+        )
 
 
 def to_env_actions(policy: ActorCriticPolicy, actions: np.ndarray) -> np.ndarray:
@@ -85,24 +114,26 @@ def is_plain_mlp(policy: ActorCriticPolicy) -> bool:
         and only_flattens(policy.pi_features_extractor)
         and type(policy.mlp_extractor) is MlpExtractor
         and all(plain_class(layer) in (nn.Linear, *_ACTIVATIONS) for layer in _layers(policy))
-        and not any(module._forward_hooks or module._forward_pre_hooks for module in policy.modules())
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in policy.modules() if module is not policy)
     )
 
 
-def _gaussian(mean: np.ndarray, log_std: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
+def _gaussian(mean: np.ndarray, std: np.ndarray, log_peak: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
     draws = noise.normal(mean.shape)
-    return mean + np.exp(log_std) * draws, -(draws * draws / 2 + (log_std + math.log(2 * math.pi) / 2)).sum(1)
+    return mean + std * draws, log_peak - np.add.reduce(draws * draws, axis=1) / 2
+
+
+def _std_and_log_peak(log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.exp(log_std), -(log_std + math.log(2 * math.pi) / 2).sum(-1)
 
 
 def _choices(logits: np.ndarray, masks: np.ndarray | None, ends: list[int], noise: Noise) -> tuple[np.ndarray, np.ndarray]:
     """``logits`` are laid out as masks are, and each choice's stop at one of ``ends``."""
     logits = logits if masks is None else np.where(masks, logits, -np.inf)
-    scores, rows = logits + noise.gumbel(logits.shape), np.arange(len(logits))
-    actions, log_probs = np.empty((len(rows), len(ends)), np.int64), np.zeros(len(rows))
-    for column, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        actions[:, column] = picks = scores[:, start:end].argmax(1)
-        log_probs += logits[rows, start + picks] - np.logaddexp.reduce(logits[:, start:end], axis=1)
-    return actions, log_probs
+    scores, starts = logits + noise.gumbel(logits.shape), [0, *ends[:-1]]
+    actions = np.array([scores[:, start:end].argmax(1) for start, end in zip(starts, ends, strict=True)]).T
+    chosen = logits[np.arange(len(logits))[:, None], actions + starts]
+    return actions, np.add.reduce(chosen - np.logaddexp.reduceat(logits, starts, axis=1), axis=1)
 
 
 def _two_logits_a_bit(logits: np.ndarray) -> np.ndarray:
@@ -115,11 +146,11 @@ def _torch_sample(
 ) -> tuple[np.ndarray, np.ndarray]:
     device, custom = policy.device, has_custom_distribution(policy)
     tensor = map_obs(lambda x: to_tensor(x, device), obs)
-    with holding(weights):
+    with substituting(weights):
         if not custom and type(policy.action_dist) in (_GAUSSIAN, *_CHOICES):
             found: Any = policy.get_distribution(tensor).distribution
             if type(policy.action_dist) is _GAUSSIAN:
-                return _gaussian(found.loc.cpu().numpy(), found.scale.log().cpu().numpy(), noise)
+                return _gaussian(found.loc.cpu().numpy(), *_std_and_log_peak(found.scale.log().cpu().numpy()), noise)
             logits = th.cat([each.logits for each in (found if isinstance(found, list) else [found])], dim=1).cpu().numpy()
             logits = _two_logits_a_bit(logits) if isinstance(policy.action_space, spaces.MultiBinary) else logits
             return _choices(logits, masks, np.cumsum(choice_sizes(policy.action_space)).tolist(), noise)
@@ -141,33 +172,37 @@ def _copy(tensor: th.Tensor) -> np.ndarray:
     return tensor.detach().numpy().copy()
 
 
-def _numpy_layer(layer: nn.Module) -> Layer:
+def _numpy_layer(layer: nn.Module, looks_up: bool) -> Layer:
+    """With ``looks_up``, it takes the place of the 1 in each one-hot row."""
     if not isinstance(layer, nn.Linear):
         return _ACTIVATIONS[type(layer)]
     weight, bias = _copy(layer.weight).T, 0.0 if layer.bias is None else _copy(layer.bias)
-    return lambda x: x @ weight + bias
+    return lambda x: (weight[x] if looks_up else x @ weight) + bias
 
 
 def _numpy_sample(policy: ActorCriticPolicy, noise: Noise) -> Sample:
     """At these sizes a torch call costs ten times its arithmetic, and more than most simulators' step."""
     scaling, space = scaling_of(policy), policy.observation_space
     standardizers = {key: each.for_arrays() for key, each in scaling.observations.by_key().items()}
-    rows, layers = (1, -1) if noise.row_by_row else (-1,), list(map(_numpy_layer, _layers(policy)))
-    center, radius, ends = _copy(scaling.action_center), _copy(scaling.action_radius), choice_sizes(policy.action_space)
-    log_std, ends = _copy(policy.log_std) if scaling.has_gaussian_head else None, np.cumsum(ends).tolist()
+    looks_up, is_flat = isinstance(space, spaces.Discrete), isinstance(space, spaces.Box)
+    layers = [_numpy_layer(layer, looks_up and not index) for index, layer in enumerate(_layers(policy))]
+    rows = (1,) * noise.row_by_row + (-1,) * (not looks_up)
+    center, radius = _copy(scaling.action_center), _copy(scaling.action_radius)
+    spread = _std_and_log_peak(_copy(policy.log_std)) if scaling.has_gaussian_head else None
+    ends = np.cumsum(choice_sizes(policy.action_space)).tolist()
 
     def sample(obs: Any, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         for key, standardize in standardizers.items():
             obs = (
                 standardize(obs.astype(np.float32)) if key is None else {**obs, key: standardize(obs[key].astype(np.float32))}
             )
-        x = flattened(space, obs)
+        x = obs.astype(int) if looks_up else obs if is_flat else flattened(space, obs)
         x = x.reshape(len(x), *rows)
         for layer in layers:
             x = layer(x)
         x = x.reshape(len(x), -1)
-        if log_std is not None:
-            return _gaussian(rescale(center, radius, x), log_std, noise)
+        if spread is not None:
+            return _gaussian(rescale(center, radius, x), *spread, noise)
         return _choices(x if x.shape[1] == ends[-1] else _two_logits_a_bit(x), masks, ends, noise)
 
     return sample

@@ -8,8 +8,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from scipy.linalg.lapack import dtbtrs
-from stable_baselines3.common.preprocessing import get_flattened_obs_dim
 from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_crpn.policies.shapes import flat_size
 
 CHUNK_STEPS = 8192
 CHUNK_NUMBERS = 2**21
@@ -33,7 +34,7 @@ def leaves(obs: Any) -> list[Any]:
 
 def chunk_size(space: spaces.Space) -> int:
     """How many observations to put through a network at once. A choice counts at its one-hot width."""
-    return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // get_flattened_obs_dim(space)))
+    return max(1, min(CHUNK_STEPS, CHUNK_NUMBERS // flat_size(space)))
 
 
 def in_chunks(obs: PyTorchObs, space: spaces.Space) -> Iterator[PyTorchObs]:
@@ -46,8 +47,8 @@ def in_time_order(array: np.ndarray) -> np.ndarray:
     return array.swapaxes(0, 1).reshape(-1, *array.shape[2:])
 
 
-def discounted_sums(values: np.ndarray, rate: float, starts: np.ndarray, future: bool) -> np.ndarray:
-    """``sum_k rate^|k - t| values_k`` over step t and its episode's future, or its past: a bidiagonal solve."""
+def discounted_sums(values: np.ndarray, rate: float | np.ndarray, starts: np.ndarray, future: bool) -> np.ndarray:
+    """``sum_k rate^|k - t| values_k`` over step t and its episode's future, or its past. ``rate`` may be one for each link."""
     bands = np.ones((2, len(values)), order="F")
     bands[1, :-1] = -rate * ~starts[1:]
     return dtbtrs(bands, values.astype(np.float64), uplo="L", trans="T" if future else "N", diag="U")[0]

@@ -1,7 +1,6 @@
 """Stepping a vector environment with a policy."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,24 @@ class Collector:
         self._traces: np.ndarray | None = None
 
     def play(
-        self, env: VecEnv, policy: ActorCriticPolicy, obs: Any, starts: Any, masked: bool, weights: Weights = dict
+        self,
+        env: VecEnv,
+        policy: ActorCriticPolicy,
+        obs: Any,
+        starts: Any,
+        masked: bool,
+        weights: Weights = dict,
+        watched: bool = False,
     ) -> Iterator[Step]:
-        """Steps from ``obs`` on, for as long as they are asked for. ``starts`` is whether each of those begins an episode."""
+        """
+        Steps from ``obs`` on, for as long as they are asked for.
+
+        :param starts: Whether each of those observations begins an episode
+        :param watched: Whether the policy may be changed between steps
+        """
         # A model that was loaded in mid-episode has lost the count, and its memory
         self.ages = np.where(np.asarray(starts), 0, self.ages.clip(min=1))
-        sample, memory = Sampler(policy, self.noise, weights), memory_in(policy.observation_space)
-        masks_now = partial(read_masks, env, self.first) if masked else lambda: None
+        sample, memory = Sampler(policy, self.noise, weights, watched), memory_in(policy.observation_space)
         seen = obs
         if memory is not None:
             lost = self._traces is None
@@ -39,8 +49,8 @@ class Collector:
                 obs, memory.blank(env.num_envs) if lost else self._traces, (self.ages == 0) | lost
             )
         while True:
-            self.noise.forget(self.ages == 0)
-            masks = masks_now()
+            self.noise.forget(self.ages)
+            masks = read_masks(env, self.first) if masked else None
             actions, log_probs = sample(seen, masks)
             clipped_actions = to_env_actions(policy, actions)
             traces = None if memory is None else memory.remember(obs, clipped_actions, self._traces)
@@ -63,7 +73,6 @@ class Collector:
                 action_log_probs=log_probs,
                 new_obs=obs,
                 next_obs=following,
-                next_masks=masks_now,
                 rewards=rewards,
                 dones=dones,
                 infos=infos,

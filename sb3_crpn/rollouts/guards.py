@@ -40,7 +40,7 @@ def check_space(space: spaces.Space, role: str) -> None:
 def _first_bad(values: Any, what: str) -> str | None:
     if isinstance(values, dict):
         return next(filter(None, (_first_bad(part, f"{what} {key!r}") for key, part in values.items())), None)
-    if values.dtype.kind != "f" or np.abs(values).max(initial=0) <= LARGEST:
+    if values.dtype.kind != "f" or np.maximum.reduce(np.abs(values), axis=None, initial=0) <= LARGEST:
         return None
     where = tuple(np.argwhere(~(np.abs(values) <= LARGEST))[0])
     return f"{what} ({values[where]}) from environment {where[0]}"

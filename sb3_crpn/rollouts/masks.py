@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_crpn.patching import overriding
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.distributions import MaskError, MaskLayoutError, checked_masks, has_custom_distribution
 from sb3_crpn.policies.prediction import MASK_SOURCE
@@ -32,8 +32,8 @@ def _has_masks(env: VecEnv) -> bool:
         return False
 
 
-def read_masks(env: VecEnv, first: int = 0) -> np.ndarray:
-    """``first`` is the index of ``env``'s first environment among all."""
+def read_masks(env: VecEnv, first: int | None = 0) -> np.ndarray:
+    """``first`` is the index of ``env``'s first environment among all, or None if a row may have no legal action."""
     try:
         masks = method() if (method := _own_method(env)) else env.env_method("action_masks")
     except EOFError as error:
@@ -68,7 +68,7 @@ def offers_masks(env: VecEnv, policy: ActorCriticPolicy) -> bool:
 
 
 def masks_if_any(env: VecEnv) -> np.ndarray | None:
-    return read_masks(env) if _has_masks(env) else None
+    return read_masks(env, None) if _has_masks(env) else None
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def masking_evaluations(callback: BaseCallback) -> Iterator[None]:
         waiting: list[Any] = [callback]
         while waiting:
             if isinstance(each := waiting.pop(), EvalCallback):
-                stack.enter_context(patch.object(each, "on_step", partial(masked, each, each.on_step)))
+                stack.enter_context(overriding(each, "on_step", partial(masked, each, each.on_step)))
             if isinstance(each, BaseCallback):
                 waiting += [*getattr(each, "callbacks", ()), *(getattr(each, name, None) for name in _CHILDREN)]
         yield

@@ -1,35 +1,46 @@
 """The randomness of acting."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Holding(NamedTuple):
+    """A draw of the noise is held for k steps or more with a chance of ``chance / k``, from k = 2 up to ``max_steps``."""
+
+    chance: float = 0.0
+    max_steps: int = 1
 
 
 class Noise:
     """
     It does not come from a global generator, which an environment may seed again and again.
-    A draw is held for k steps or more with a chance of 1 / k, and never into another episode. So each step's noise is
-    standard, yet some lasts long enough to lead somewhere (as in Dabney et al., 2021).
+    A draw may be held, but never into another episode. So each step's noise is standard, yet some lasts long enough to
+    lead somewhere (as in Dabney et al., 2021).
 
-    :param max_hold: The most steps for which a draw is held
     :param row_by_row: Round each environment's actions as if it were alone, however many there are
     """
 
-    def __init__(self, rng: Any, max_hold: int = 1, row_by_row: bool = False):
-        self.rng, self.max_hold, self.row_by_row = rng, max_hold, row_by_row
-        self._draws: Any = None
-        self._held: Any = 0
+    def __init__(self, rng: Any, row_by_row: bool = False):
+        self.rng, self.holding, self.row_by_row = rng, Holding(), row_by_row
+        self._draws: Any = np.float32(0)
+        #: For how many steps each environment has played its draw
+        self._played: Any = 0
 
-    def forget(self, starts: np.ndarray) -> None:
-        """Called before each step, with whether each environment begins an episode."""
-        self._held = self._held * ~starts[:, None]
+    def forget(self, ages: np.ndarray) -> None:
+        """Called before each step, with the number of steps so far in each environment's episode."""
+        if self.holding.chance:
+            self._played = np.minimum(self._played, ages[:, None])
 
     def _hold(self, fresh: np.ndarray) -> np.ndarray:
-        if self.max_hold == 1:
-            self._draws, self._held = None, 0
+        chance, max_steps = self.holding
+        if not chance:
+            self._played = 0
             return fresh
-        kept = self.rng.random((len(fresh), 1)) * (self._held + 1) < self._held % self.max_hold
-        self._draws, self._held = fresh if self._draws is None else np.where(kept, self._draws, fresh), self._held * kept + 1
+        played = self._played
+        chances = np.where(played == 1, chance, played < max_steps) * played / (played + 1)
+        kept = self.rng.random((len(fresh), 1)) < chances
+        self._draws, self._played = np.where(kept, self._draws, fresh), played * kept + 1
         return self._draws
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:

@@ -51,7 +51,8 @@ class StepRecorder:
         assert quota.n_steps is not None
         check_size(buffer, quota, quota.n_steps * n_envs)
         _resize(buffer, quota, quota.n_steps, n_envs)
-        self.buffer = buffer
+        self.buffer, self.quota = buffer, quota
+        self._was_cut = False
 
     @property
     def full(self) -> bool:
@@ -64,20 +65,25 @@ class StepRecorder:
         map_obs(lambda target, obs: _write(target, row, obs), buffer.observations, step.obs)
         _write(buffer.actions, row, step.actions)
         buffer.rewards[row], buffer.ages[row], buffer.episode_starts[row] = step.rewards, step.ages, step.ages == 0
+        if self._was_cut:
+            buffer.episode_starts[row] = True
         buffer.log_probs[row] = step.action_log_probs
         if step.action_masks is not None:
             if buffer.action_masks is None:
                 buffer.action_masks = np.ones((buffer.buffer_size, *step.action_masks.shape), dtype=bool)
             buffer.action_masks[row] = step.action_masks
         buffer.unfinished += [((row, env), last) for env, last in step.timeouts.items()]
-        buffer.originals.add(step.new_obs, step.dones, step.timeouts)
         buffer.pos += 1
-        if buffer.pos == buffer.buffer_size:
-            buffer.full = True
-            for env in (~step.dones).nonzero()[0].tolist():
-                buffer.unfinished.append(((row, env), map_obs(lambda x, env=env: x[env], step.next_obs)))
-            if (masks := step.next_masks()) is not None:
-                buffer.last_masks = masks & ~step.dones[:, None]
+        buffer.full, self._was_cut, self.last = buffer.pos == buffer.buffer_size, False, step
+        if buffer.full:
+            self.cut()
+
+    def cut(self) -> bool:
+        """The next step may not follow from the last. Gives whether the recording can go on."""
+        for env in () if self._was_cut else (~self.last.dones).nonzero()[0].tolist():
+            self.buffer.unfinished.append(((self.buffer.pos - 1, env), map_obs(lambda x, env=env: x[env], self.last.next_obs)))
+        self._was_cut = True
+        return True
 
 
 class EpisodeRecorder:
@@ -98,8 +104,12 @@ class EpisodeRecorder:
     def full(self) -> bool:
         return not self._owed.any()
 
+    def cut(self) -> bool:
+        """As ``StepRecorder``'s. An episode that is cut off would not be whole."""
+        return not self._recording.any()
+
     def add(self, step: Step) -> None:
-        wanted, limit = self._owed > 0, self.quota.max_episode_steps
+        wanted, limit, self.last = self._owed > 0, self.quota.max_episode_steps, step
         self._recording |= (step.ages == 0) & wanted
         envs = self._recording.nonzero()[0]
         if len(envs):
@@ -151,5 +161,8 @@ class EpisodeRecorder:
         buffer.unfinished = [((rows[index], 0), following) for index, following in self._timeouts]
 
 
-def make_recorder(buffer: Buffer, quota: Quota, n_envs: int) -> StepRecorder | EpisodeRecorder:
+Recorder = StepRecorder | EpisodeRecorder
+
+
+def make_recorder(buffer: Buffer, quota: Quota, n_envs: int) -> Recorder:
     return (EpisodeRecorder if quota.episodes else StepRecorder)(buffer, quota, n_envs)

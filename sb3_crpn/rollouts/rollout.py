@@ -12,7 +12,6 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_crpn.rollouts.batch import Batch, chunk_size, in_time_order, map_obs, to_tensor
-from sb3_crpn.rollouts.originals import Originals
 
 
 class Quota(NamedTuple):
@@ -37,7 +36,6 @@ class Step(NamedTuple):
     :param obs: As the policy saw it, with the traces of its memory. So are ``next_obs`` and ``timeouts``, but not ``new_obs``.
     :param ages: How many steps came before this one in each episode
     :param action_log_probs: Under the weights that acted
-    :param next_masks: Reads the masks at ``new_obs``
     :param timeouts: The last observation, where it is known, of each environment whose episode hit a time limit
     :param n_stepped: How many environments took it. In workers, those that have played their share stand still.
     """
@@ -50,7 +48,6 @@ class Step(NamedTuple):
     action_log_probs: np.ndarray
     new_obs: Any
     next_obs: Any
-    next_masks: Callable[[], np.ndarray | None]
     rewards: np.ndarray
     dones: np.ndarray
     infos: list[dict[str, Any]]
@@ -59,15 +56,10 @@ class Step(NamedTuple):
 
 
 class CutOffs(NamedTuple):
-    """
-    The last steps, by their place in time order, of episodes that did not really end, and what each saw next.
-
-    :param masks: All false after a time limit: the vector environment has been reset before it can be asked
-    """
+    """The last steps, by their place in time order, of episodes that did not really end, and what each saw next."""
 
     places: np.ndarray
     obs: PyTorchObs
-    masks: np.ndarray | None
 
 
 class Buffer(RolloutBuffer):
@@ -75,17 +67,14 @@ class Buffer(RolloutBuffer):
     SB3's buffer, which callbacks see and may edit, with what that lacks.
 
     :ivar unfinished: For each episode that was cut short: its last step's (row, column), and the next observation
-    :ivar last_masks: Those that follow the last row
     """
 
     quota = Quota()
-    originals = Originals()
 
     def reset(self) -> None:
         super().reset()
         self.ages = np.zeros((self.buffer_size, self.n_envs), dtype=int)
         self.action_masks: np.ndarray | None = None
-        self.last_masks: np.ndarray | None = None
         self.unfinished: list[tuple[tuple[int, int], Any]] = []
         if isinstance(self.action_space, spaces.Box):  # an integer or half-precision Box would round the sampled action
             self.actions = self.actions.astype(np.float32, copy=False)
@@ -107,11 +96,7 @@ class Buffer(RolloutBuffer):
             return to_tensor(np.array(rows, dtype=stored.dtype).reshape(len(rows), *shape), self.device)
 
         index = np.array([column * self.buffer_size + row for (row, column), _ in self.unfinished], dtype=int)
-        masks = None if self.action_masks is None else np.zeros((len(index), self.action_masks.shape[-1]), dtype=bool)
-        if masks is not None and self.last_masks is not None:
-            at_the_end = index % self.buffer_size == self.buffer_size - 1
-            masks[at_the_end] = self.last_masks[index[at_the_end] // self.buffer_size]
-        return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)), masks)
+        return CutOffs(index, map_obs(stack, self.observations, *(obs for _, obs in self.unfinished)))
 
     def fill(self, values: np.ndarray, advantages: np.ndarray) -> None:
         """From arrays in time order."""
@@ -157,9 +142,9 @@ class Rollout:
     ages: np.ndarray
     cut_offs: CutOffs
     quota: Quota
-    originals: Originals
+    n_envs: int
 
     @classmethod
     def from_buffer(cls, buffer: Buffer) -> "Rollout":
         rewards, values, returns, ages = map(buffer.in_time_order, ("rewards", "values", "returns", "ages"))
-        return cls(buffer.steps(), rewards, values, returns, ages, buffer.cut_offs(), buffer.quota, buffer.originals)
+        return cls(buffer.steps(), rewards, values, returns, ages, buffer.cut_offs(), buffer.quota, buffer.n_envs)

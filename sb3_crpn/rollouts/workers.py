@@ -4,7 +4,6 @@ import copy
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -13,13 +12,13 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecTransposeImage
 
-from sb3_crpn.policies.actor import holding
+from sb3_crpn.policies.actor import substituting
 from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.acting import Weights, is_plain_mlp, to_env_actions
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.collector import Collector
-from sb3_crpn.rollouts.noise import Noise
+from sb3_crpn.rollouts.noise import Holding, Noise
 from sb3_crpn.rollouts.recorders import episode_shares
 from sb3_crpn.rollouts.rollout import Quota, Step
 
@@ -34,7 +33,7 @@ class Order:
     quota: Quota
     episodes: np.ndarray
     seed: int
-    max_hold: int
+    holding: Holding
     masked: bool
     transposed: bool
 
@@ -43,7 +42,7 @@ class Segment(NamedTuple):
     """
     The steps of some environments that played together. Each array's axes are time and environment.
 
-    :param obs: Like ``masks``, one longer than the others, since it ends in the observation after the last step
+    :param obs: One longer than the others, since it ends in the observation after the last step
     """
 
     envs: slice
@@ -116,7 +115,7 @@ class Player:
             obs = env.transpose_observations(obs)
         collector = Collector(len(envs), Noise(None, row_by_row=True), envs.start)
         collector = self._collectors.setdefault((group.start, group.stop), collector)
-        collector.noise.rng, collector.noise.max_hold = _Streams(order.seed, envs), order.max_hold
+        collector.noise.rng, collector.noise.holding = _Streams(order.seed, envs), order.holding
         collector.ages, owed, whole, steps = self.ages[group], order.episodes[envs.start], False, []
         for step in collector.play(env, policy, obs, collector.ages == 0, order.masked):
             steps.append(step)
@@ -132,7 +131,7 @@ class Player:
             slice(envs.start, envs.stop),
             map_obs(lambda *rows: np.array(rows), *columns.obs, steps[-1].next_obs),
             np.array(columns.ages),
-            np.array([*(step.action_masks for step in steps), steps[-1].next_masks()]) if order.masked else None,
+            np.array(columns.action_masks) if order.masked else None,
             np.array(columns.actions),
             np.array(columns.action_log_probs),
             np.array(columns.rewards),
@@ -182,9 +181,9 @@ def play_in_workers(
 ) -> Iterator[Step]:
     """One round trip, and then the steps as if the environments had taken them together. One that has stopped stands still."""
     transposed = isinstance(env, VecTransposeImage) and not env.skip
-    with holding(weights()):
+    with substituting(weights()):
         packed = _pack(policy)
-    order = Order(packed, quota, episode_shares(quota, env.num_envs), noise.seed(), noise.max_hold, masked, transposed)
+    order = Order(packed, quota, episode_shares(quota, env.num_envs), noise.seed(), noise.holding, masked, transposed)
     segments: list[Segment] = ray_env_in(env)._play(order)
     length = max(len(segment.dones) for segment in segments)
 
@@ -219,7 +218,6 @@ def play_in_workers(
             action_log_probs=log_probs[t],
             new_obs=after if memory is None else memory.without_traces(after),
             next_obs=after,
-            next_masks=partial(masks.__getitem__, t + 1),
             rewards=rewards[t],
             dones=dones[t],
             infos=infos,

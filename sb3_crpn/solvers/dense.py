@@ -59,7 +59,7 @@ class DenseSolver:
             matrix = model.matrix
             if matrix is None:
                 check_dense_size(len(model.gradient))
-                matrix = th.stack([model.hessian_product(unit) for unit in th.eye(len(model.gradient), dtype=th.float64)])
+                matrix = th.stack([model.hessian_product(unit) for unit in th.ones_like(model.gradient).diag()])
             model.cache["eigh"] = th.linalg.eigh((matrix + matrix.T) / 2)
         values, vectors = model.cache["eigh"]
         step = solve_diagonal(vectors.T @ model.gradient, values, alpha)

@@ -12,10 +12,10 @@ class Subspace:
 
     def __init__(self, hessian: Operator, size: int):
         self.hessian = hessian
-        self._rows = th.empty(2, 4, size, dtype=th.float64)
+        self._rows = th.empty(2, 4, size, dtype=th.float64, device="cpu")
         self.basis, self.products = self._rows[:, :0]
-        self._projected = self.vectors = th.empty(0, 0, dtype=th.float64)
-        self.values = th.empty(0, dtype=th.float64)
+        self._projected = self.vectors = th.empty(0, 0, dtype=th.float64, device="cpu")
+        self.values = th.empty(0, dtype=th.float64, device="cpu")
 
     def __len__(self) -> int:
         return len(self.values)

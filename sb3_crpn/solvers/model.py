@@ -20,6 +20,11 @@ def require_finite(value: th.Tensor, what: str) -> th.Tensor:
     return value
 
 
+def _as_tensor(values: Any) -> th.Tensor:
+    """Where it is, or else on the CPU, whatever torch's default device."""
+    return th.as_tensor(values, device=values.device if isinstance(values, th.Tensor) else "cpu")
+
+
 @dataclass(frozen=True)
 class CubicSolution:
     """
@@ -48,7 +53,7 @@ class CubicModel:
     """
 
     def __init__(self, gradient: th.Tensor, hessian: th.Tensor | Operator):
-        gradient = th.as_tensor(gradient).detach()
+        gradient = _as_tensor(gradient).detach()
         if gradient.ndim != 1 or len(gradient) == 0:
             raise ValueError(f"gradient must be a vector with at least one entry, but has shape {tuple(gradient.shape)}")
         self._like = gradient if gradient.is_floating_point() else gradient.double()
@@ -57,7 +62,7 @@ class CubicModel:
         #: Work that a solver wants to reuse when it is called again with another alpha
         self.cache: dict[Any, Any] = {}
         self._min_curvature = math.inf
-        self._hessian = hessian if callable(hessian) else self._symmetric(th.as_tensor(hessian))
+        self._hessian = hessian if callable(hessian) else self._symmetric(_as_tensor(hessian))
 
     def _symmetric(self, matrix: th.Tensor) -> th.Tensor:
         size = len(self.gradient)
@@ -84,7 +89,7 @@ class CubicModel:
         # A unit vector cannot overflow or vanish in the caller's dtype
         unit = vector.double() / norm
         product = self._hessian(unit.to(self._like)) if callable(self._hessian) else self._hessian @ unit
-        product = require_finite(th.as_tensor(product).detach().cpu().double(), "A Hessian-vector product")
+        product = require_finite(_as_tensor(product).detach().cpu().double(), "A Hessian-vector product")
         if product.shape != unit.shape:
             raise ValueError(f"hessian(v) must return shape {tuple(unit.shape)}, not {tuple(product.shape)}")
         self.n_products += 1
@@ -124,5 +129,5 @@ class CubicSolver(Protocol):
 
 def random_direction(size: int) -> th.Tensor:
     """A unit vector that owes nothing to the problem. Its seed is fixed, so that solves are repeatable."""
-    vector = th.randn(size, generator=th.Generator().manual_seed(0x5EED)).double()
+    vector = th.randn(size, generator=th.Generator().manual_seed(0x5EED), device="cpu").double()
     return vector / vector.norm()

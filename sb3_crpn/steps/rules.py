@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch as th
 
-from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators.base import Accuracy
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.solvers import (
@@ -66,13 +65,19 @@ class CubicRule(Part):
     alpha: float = 0.0
     pace: Pace = field(default_factory=Pace)
 
-    def bounds(self, gradient: th.Tensor, coordinates: Coordinates, signal: Signal, spent: float, now: Settings) -> Bounds:
-        """``spent`` is the divergence that the update has already caused. A lowered limit still leaves as much again."""
-        if now.target_kl is None:
-            return Bounds(now.alpha, math.inf)
-        floor, limit = now.alpha, min(now.target_kl * signal.kl_share, signal.max_kl)
+    def bounds(
+        self, gradient: th.Tensor, coordinates: Coordinates, limit: float, spread: float, spent: float, now: Settings
+    ) -> Bounds:
+        """
+        :param limit: The schedule's
+        :param spread: The advantages'
+        :param spent: The divergence that the update has already caused. A lowered limit still leaves as much again.
+        """
+        floor = now.alpha
+        if limit == math.inf:
+            return Bounds(floor, limit)
         if now.adaptive_kl:
-            floor *= self.pace.caution(signal.spread) if now.normalize_advantage else 1.0
+            floor *= self.pace.caution(spread) if now.normalize_advantage else 1.0
             limit *= self.pace.adapt(gradient, coordinates)
         return Bounds(floor, max(limit, 2 * spent))
 

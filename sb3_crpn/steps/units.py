@@ -6,7 +6,7 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
-from sb3_crpn.actions.gaussian import noise_floor
+from sb3_crpn.exploration import noise_floor
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import only_flattens
@@ -33,18 +33,18 @@ class Move:
         if self._follows and _observe(actor.policy, steps):
             self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, now.target_kl or math.inf) / 2)
 
-    def take(self, step: th.Tensor, kl: float, limit: float, keep_units: bool = False) -> float:
+    def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
         floor = noise_floor(self.actor.policy) if limit < math.inf else None
         self.actor.move(step)
         if floor is not None and (self.actor.policy.log_std < floor).any():
             self.actor.policy.log_std.data.clamp_(min=floor)
             kl = self.meter.so_far()
-        if keep_units or not self._follows:
+        if not units_share or not self._follows:
             return kl
         if limit < math.inf:
-            return _follow(self.actor.policy, self.meter, kl, limit)
-        _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL)
+            return _follow(self.actor.policy, self.meter, kl, limit, units_share)
+        _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL, units_share)
         return self.meter.so_far()
 
 
@@ -57,15 +57,15 @@ def _observe(policy: ActorCriticPolicy, steps: Batch) -> bool:
     return first
 
 
-def _follow(policy: ActorCriticPolicy, meter: KLMeter, spent: float, limit: float) -> float:
+def _follow(policy: ActorCriticPolicy, meter: KLMeter, spent: float, limit: float, share: float = 1.0) -> float:
     """
-    Move the units in force towards the statistics, as far as ``limit`` allows. An untrained policy hardly depends on
-    its input, so it takes the whole move at once; a cloned one takes many updates over it.
+    Move the units in force ``share`` of the way to the statistics, or as far as ``limit`` allows. An untrained policy
+    hardly depends on its input, so it takes the whole move at once; a cloned one takes many updates over it.
 
     :param spent: The meter's reading before the move. The result is its reading after.
     """
     standardizers = scaling_of(policy).observations.by_key().values()
-    starts, share = [standardizer.units() for standardizer in standardizers], 1.0
+    starts = [standardizer.units() for standardizer in standardizers]
     for _ in range(MAX_TRIES):
         for standardizer, start in zip(standardizers, starts, strict=True):
             standardizer.move(start, share)

@@ -12,9 +12,9 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from sb3_crpn import __version__
+from sb3_crpn.patching import overriding
 from sb3_crpn.zoo import ALGORITHMS, register
 
 #: Modules with an entry function of the command's name
@@ -67,7 +67,8 @@ def _run_script(command: str) -> None:
     }
     with ExitStack() as stack:
         for target, replacement in changes.get(command, {}).items():
-            stack.enter_context(patch(target, replacement))
+            module, _, name = target.rpartition(".")
+            stack.enter_context(overriding(import_module(module), name, replacement))
         if command == "push_to_hub":
             vars(import_module("huggingface_sb3.push_to_hub")).setdefault("generate_metadata", generate_metadata)
         runpy.run_module(f"rl_zoo3.{command}", run_name="__main__")

@@ -7,14 +7,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_crpn import CRPN
-from sb3_crpn.actions.base import Experience
-from sb3_crpn.actions.categorical import FIRST_REGRET
-from sb3_crpn.critics.action_value import ActionValues
-from sb3_crpn.critics.examples import ReplaySampler
-from sb3_crpn.critics.returns import CUT_OFF
+from sb3_crpn.actions.categorical import CategoricalActions
+from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import pathwise
+from sb3_crpn.exploration import Targets
 from sb3_crpn.rollouts.batch import Batch
-from tests.helpers import Masked, Toy, act, actor_of, bandits, collect, dense
+from tests.helpers import Masked, Toy, act, actor_of, bandits, contents, data_of, dense
 from tests.rollouts.test_workers import InTurn
 
 CASES = [
@@ -27,11 +25,11 @@ CASES = [
 @pytest.mark.parametrize(("space", "mask"), CASES, ids=str)
 def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
     model = CRPN("LinearPolicy", Toy(spaces.Box(1, 1, (1,)), space), device="cpu")
-    actor, actions, sizes, now = actor_of(model), model._parts.critic.actions, Masked(space).sizes, model._settings()
+    actor, actions, sizes, now = actor_of(model), CategoricalActions(model.policy), Masked(space).sizes, model._settings()
     actor.move(th.randn_like(actor.vector()))
     choices = [np.flatnonzero(part) for part in np.split(mask, np.cumsum(sizes)[:-1])]
     legal, found = th.tensor(list(itertools.product(*choices))), th.randn(1, actions.n_outputs)
-    values = actions.predictions(found.expand(len(legal), -1), legal)[:, 0].double()
+    values = found[0, actions.columns(legal)].mean(1).double()
 
     def log_probs(logits):
         offsets = th.tensor([0, *np.cumsum(sizes)[:-1]])
@@ -41,7 +39,7 @@ def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
 
     def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
-        return -log_probs(logits).exp() @ values / regret - FIRST_REGRET * log_probs(logits).mean()
+        return -log_probs(logits).exp() @ values / regret - 0.1 * log_probs(logits).mean()
 
     best = th.zeros_like(actor.vector().double(), requires_grad=True)
     search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
@@ -54,13 +52,11 @@ def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
         return found.expand(2, -1)
 
     steps = Batch(th.ones(2, 1), legal[:2].squeeze(1), np.ones(2, bool), np.zeros(2), th.tensor([mask] * 2) > 0)
-    signal = ActionValues(
-        steps, 1.0, local_model=lambda distribution: actions.local_model(outputs, distribution, Experience(1, 1), now)
-    )
-    estimate, theta = pathwise.estimate(actor, signal, None, now), actor.vector().double()
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
-    expected = actions.appraise(outputs, distribution, legal[:2], th.tensor([True, False]), True, now)[0].detach()
-    np.testing.assert_allclose(expected, [log_probs(theta).exp() @ values, found[0, -1]], atol=1e-5)
+    signal = Signal(steps, 1.0, actions.local_model(outputs, distribution, Targets(None, 1, 0.1), None, now))
+    estimate, theta = pathwise.estimate(actor, signal, None, now), actor.vector().double()
+    expected = actions.state_values(outputs, distribution, legal[:2], 1.0, now.rng)[0].detach()
+    np.testing.assert_allclose(expected[0], log_probs(theta).exp() @ values, atol=1e-5)
     np.testing.assert_allclose(estimate.gradient, th.func.grad(cost)(theta), atol=1e-5)
     np.testing.assert_allclose(
         dense(estimate.hessian, estimate.gradient), th.autograd.functional.hessian(cost, theta), atol=1e-5
@@ -68,28 +64,27 @@ def test_values_and_derivatives_are_sums_over_the_legal_actions(space, mask):
 
 
 @pytest.mark.parametrize("in_workers", [False, True])
-def test_the_replay_keeps_masks_also_after_the_end_of_a_rollout(in_workers):
+def test_the_replay_keeps_each_steps_masks(in_workers):
     def make():
         env = Masked(spaces.Discrete(4))
         env.length, env.truncate = 3, True
         return env
 
     env = InTurn([make], [1]) if in_workers else DummyVecEnv([make])
-    rows = CRPN("MlpPolicy", env, n_steps=5, act_in_workers=in_workers).learn(5).replay_buffer.contents()
-    assert np.flatnonzero(rows["kinds"] == CUT_OFF).tolist() == [3, 6]
-    # After the time limit, the environment could no longer be asked
-    assert [np.flatnonzero(~row).tolist() for row in rows["masks"]] == [[0], [1], [2], [0, 1, 2, 3], [3], [0], [1]]
+    rows = contents(CRPN("MlpPolicy", env, n_steps=5, act_in_workers=in_workers).learn(10).replay_buffer)
+    assert [np.flatnonzero(~row).tolist() for row in rows["masks"]] == [[step % 4] for step in range(10)]
 
 
 def test_a_masked_action_enters_no_target():
     env = Toy(action_space=spaces.Discrete(3), length=3, truncate=True)
     env.action_masks = lambda: [True, False, True]
     model = CRPN("MlpPolicy", env, n_steps=16, seed=0).learn(32)
-    critic, rollout = model._parts.critic, collect(model)
+    model.replay_buffer.add(np.zeros(4), np.ones(4), 2, 0.0, False, [{}])
+    critic, data = model._parts.critic, data_of(model)
     model.policy.action_net.bias.data[1] = 9.0
     critic.network.head.bias.data[2] = 1e6
-    sampler = ReplaySampler(model.replay_buffer, critic.network, critic.actions, actor_of(model), rollout, model._settings())
-    assert sampler.examples(512, np.inf).targets.abs().max() < 100
+    examples, steps = critic._sampler(data, actor_of(model), model._settings()).examples(4096, 0.99, 0.8, np.inf)
+    assert examples.returns[steps].abs().max() < 100 and examples.extras[steps].abs().max() < 100
 
 
 @pytest.mark.parametrize(
@@ -105,12 +100,12 @@ def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
 
 def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visited_one():
     model = CRPN("MlpPolicy", Toy(spaces.Discrete(3), spaces.Discrete(2)), device="cpu")
-    actions, uniform = model._parts.critic.actions, th.distributions.Categorical(logits=th.zeros(3, 2))
+    actions, uniform = CategoricalActions(model.policy), th.distributions.Categorical(logits=th.zeros(3, 2))
     # The second action loses 1 everywhere. State 0 has tried it, state 1 never has, and state 2 is nearly new.
     visits = np.arange(3), np.repeat([0, 0, 1, 2], [39, 1, 40, 1]), np.repeat([0, 1, 0, 0], [39, 1, 40, 1])[:, None]
     found = th.tensor([[0.0, 0, -1, 0]] * 3)
-    local = actions.local_model(lambda _: found, uniform, Experience(100, 1, visits), model._settings())
-    tried, untried, new = 0.5 - local.slopes[:, 0, 1]
+    local = actions.local_model(lambda _: found, uniform, Targets(None, 1, 0.02), visits, model._settings())
+    tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5
 
 

@@ -8,22 +8,23 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_crpn import CRPN
-from sb3_crpn.actions.base import Experience
+from sb3_crpn.actions.gaussian import GaussianActions
+from sb3_crpn.exploration import Targets
 from tests.helpers import Toy, act, actor_of, bandits, logged
 
 
 @pytest.mark.parametrize(("spread", "unit"), [(0.0, 0.25), (0.5, 0.5), (2.0, 2.0)])
-def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_horizon_and_the_values_spread(spread, unit):
-    model = CRPN("LinearPolicy", Toy(), gamma=0.9, noise=0.1, seed=0, device="cpu")
-    actions, normal = model._parts.critic.actions, actor_of(model).distribution(th.zeros(500, 4), None)
-    actions.follow(model.policy)
+def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_values_spread(spread, unit):
+    model = CRPN("LinearPolicy", Toy(), noise=0.1, seed=0, device="cpu")
+    actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(500, 4), None)
     levels = spread * th.special.ndtri(th.linspace(0.001, 0.999, 500))[:, None]
     levels[:50] -= 100  # states that were left behind
-    for _ in range(200):
-        local = actions.local_model(
-            lambda a: levels + a[:, :1] - a.square() @ th.tensor([[1.0], [3.0]]), normal, Experience(1, 1), model._settings()
-        )
-    assert local.noise_cost == pytest.approx(0.1**2 * (2 + 6) / 2 / (1 - 0.9) / unit, rel=0.03)
+
+    def q(actions):
+        return levels + actions[:, :1] - actions.square() @ th.tensor([[1.0], [3.0]])
+
+    costs = [actions.local_model(q, normal, Targets(None, 1, 0), None, model._settings()).noise_cost for _ in range(20)]
+    assert np.mean(costs) == pytest.approx(0.1**2 * (2 + 6) / 2 / unit, rel=0.03)
 
 
 def final_noise(pay, **settings):
@@ -44,7 +45,7 @@ def test_a_given_noise_is_not_exceeded(log_std_init, high, few_states):
         env,
         n_steps=64,
         n_critic_updates=8,
-        max_replay_bytes=2000,
+        max_replay_bytes=2500,
         policy_kwargs=dict(log_std_init=log_std_init),
         seed=0,
     )

@@ -21,7 +21,7 @@ def test_a_loaded_model_continues_exactly_as_the_saved_one(algorithm, tmp_path):
     model = algorithm("MlpPolicy", Toy(), n_steps=32, learning_rate=lambda progress: progress / 100, seed=0).learn(96)
     model.save(tmp_path / "model")
     runs, loaded = [], algorithm.load(tmp_path / "model")
-    if model.replay_buffer is not None:
+    if model.replay_buffer:
         model.save_replay_buffer(tmp_path / "replay")
         loaded.load_replay_buffer(tmp_path / "replay")
     for each in (model, loaded):
@@ -104,7 +104,7 @@ def test_whatever_a_callback_has_set_loads(change, critic, tmp_path):
     assert CRPN.load(tmp_path / "model", Toy(), alpha=1).learn(16)._n_updates == 3
 
 
-@pytest.mark.parametrize("path", ["network", "experience", "actions/ceiling", "network/head.weight"])
+@pytest.mark.parametrize("path", ["network", "experience", "reward_limit/sizes", "network/head.weight"])
 def test_a_renamed_entry_of_a_parts_state_is_refused(path):
     model, (*outer, name) = CRPN("MlpPolicy", Toy()), path.split("/")
     parameters = model.get_parameters()
@@ -130,14 +130,14 @@ def test_our_own_state_is_not_pickled(algorithm, tmp_path):
     data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
     pickled = {name for name, value in data.items() if isinstance(value, dict) and ":serialized:" in value}
     sb3s = {"policy_class", "observation_space", "action_space", "_last_obs", "_last_episode_starts"}
-    assert data["_format_version"] == 3 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
+    assert data["_format_version"] == 4 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
 
 
 def test_a_newer_format_gets_a_clear_message(tmp_path):
     model = CRPN("MlpPolicy", Toy())
-    model._format_version = 4
+    model._format_version = 5
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade sb3-crpn"):
+    with pytest.raises(ValueError, match=r"format 5.*Upgrade sb3-crpn"):
         CRPN.load(tmp_path / "model")
 
 

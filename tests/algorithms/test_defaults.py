@@ -44,19 +44,20 @@ def test_an_argument_of_the_episode_return_estimators_keeps_them(algorithm, sett
     algorithm("MlpPolicy", Toy(), n_steps=None).save(tmp_path / "auto")
     for model in (algorithm("MlpPolicy", Toy(), **setting), algorithm.load(tmp_path / "auto", **setting)):
         assert (model.critic, model.target_kl, model.momentum, model.n_critic_updates) == ("value", 0.04, 0.4, 10)
-        assert model.n_steps == (None if "n_episodes" in setting else 1024) and model.replay_buffer is None
+        assert model.n_steps == (None if "n_episodes" in setting else 1024) and not model.replay_buffer
     with pytest.raises(ValueError, match=next(iter(setting))):
         algorithm("MlpPolicy", Toy(), critic="action_value", **setting)
 
 
 def test_ppos_usual_arguments_keep_the_critic_and_lambda_is_that_of_its_returns():
-    def last_value(gae_lambda):
+    def spread_of_returns(gae_lambda):
         settings = dict(gae_lambda=gae_lambda, normalize_advantage=True, gamma=1, n_steps=256, n_critic_updates=16, seed=0)
-        model = CRPN("MlpPolicy", Toy(length=8, reward=lambda *_: 1.0), **settings).learn(256)
+        model = CRPN("MlpPolicy", Toy(length=8, reward=lambda env, _: float(env.age == 8)), **settings).learn(256)
         assert model.critic == "action_value"
-        return float(model._parts.critic.network.values.mean)
+        return float(model._parts.critic.network.values.std)
 
-    assert last_value(0) == pytest.approx(1) and last_value(1) > 3  # one reward, or up to eight
+    # The reward at the end is in one return of eight, or in all that reach it
+    assert spread_of_returns(0) == pytest.approx((1 / 8 * 7 / 8) ** 0.5, rel=0.1) and spread_of_returns(1) > 0.36
 
 
 def test_a_saved_model_keeps_its_critic_and_its_settings(tmp_path):
@@ -91,4 +92,4 @@ def test_switching_the_critic_in_mid_run_is_an_error_that_loses_nothing(change, 
 @pytest.mark.parametrize("path", ["format_1/steps/defaults.zip", "format_2/value.zip"])
 def test_an_older_model_keeps_the_value_critic_unless_told_otherwise(path):
     assert CRPN.load(ROOT / "tests/data" / path).critic == "value"
-    assert CRPN.load(ROOT / "tests/data" / path, critic="action_value").replay_buffer is not None
+    assert CRPN.load(ROOT / "tests/data" / path, critic="action_value").replay_buffer.size() == 0

@@ -11,7 +11,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 import sb3_crpn
 from sb3_crpn import CRPN
 from sb3_crpn.policies import MlpPolicy
-from tests.helpers import ROOT, Masked, logged, same, state_of
+from tests.helpers import ROOT, Masked, action_values, logged, same, state_of
 
 FIXTURES = ROOT / "tests/data/format_2"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -27,11 +27,9 @@ def test_a_stored_model_predicts_as_it_did_and_trains_on(name, tmp_path):
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-6)
     np.testing.assert_allclose(model.policy.predict_values(th.tensor(obs)).detach()[:, 0], expected["values"], atol=1e-4)
     assert {key: getattr(model, key) for key in expected["settings"]} == expected["settings"]
-    assert (model.replay_buffer is not None) == ("action_values" in expected)
+    assert bool(model.replay_buffer) == ("action_values" in expected)
     if "action_values" in expected:
-        network = model._parts.critic.network
-        found = network.at(network.prepare(th.tensor(obs)))(th.full((8, 1), 0.5)).detach()[:, 0]
-        np.testing.assert_allclose(network.values.mean + network.values.std * found, expected["action_values"], atol=1e-4)
+        np.testing.assert_allclose(action_values(model, obs, [[1.0]] * 8), expected["action_values"], atol=1e-4)
 
     model.save(tmp_path / "again")
     task = TASKS.get(name, "Pendulum-v1")
@@ -46,7 +44,7 @@ def test_the_optimizers_moments_stay_with_their_parameters():
     optimizer = CRPN.load(FIXTURES / "action_value.zip", device="cpu")._parts.critic.optimizer
     moments = optimizer.state_dict()["first_moments"].split([each.numel() for each in optimizer.parameters])
     in_old_order = sorted(
-        zip(optimizer.parameters[:-2], moments, strict=False), key=lambda pair: min(pair[0].shape) == 1 or pair[0].ndim == 1
+        zip(optimizer.parameters[:-4], moments, strict=False), key=lambda pair: min(pair[0].shape) == 1 or pair[0].ndim == 1
     )
     assert all(th.equal(moment.view_as(each), stored[index]["exp_avg"]) for index, (each, moment) in enumerate(in_old_order))
 
@@ -64,4 +62,4 @@ def test_a_stored_replay_and_stored_policies_open():
             policy.predict(expected["observations"], deterministic=True)[0], expected["actions"], atol=1e-6
         )
     model.load_replay_buffer(FIXTURES / "replay.pkl")
-    assert model.replay_buffer.size() == 256 + 9 and model.learn(1)._n_updates == 1
+    assert model.replay_buffer.size() == 256 and model.learn(1)._n_updates == 1

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_crpn import CRPN
 from sb3_crpn.policies import MlpPolicy
-from tests.helpers import ROOT, Masked, Toy, logged, same, state_of
+from tests.helpers import ROOT, Masked, Toy, action_values, contents, logged, same, state_of
 
 FIXTURES = ROOT / "tests/data/format_3"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -39,6 +39,30 @@ def test_a_stored_model_predicts_as_it_did_and_trains_on(name, tmp_path):
     assert same(state_of(model), state_of(CRPN.load(tmp_path / "again", device="cpu")))
     assert not logged(model, 1, reset_num_timesteps=False)[0]["train/update_skipped"]
     assert model._n_updates == expected["n_updates"] + 1
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if "replay" in EXPECTED[name]])
+def test_a_stored_critic_and_its_replay_are_whole(name):
+    model, expected = loaded(name), EXPECTED[name]
+    steps = contents(model.replay_buffer)
+    found = dict(steps=model.replay_buffer.size(), rewards=steps["rewards"].sum(), terminations=steps["terminated"].sum())
+    assert found == pytest.approx(expected["replay"])
+    assert (steps["masks"] is not None and (steps["masks"].sum(1) == 3).all()) == (name == "masked")
+    if "action_values" in expected:
+        found = action_values(model, expected["observations"], [expected["action"]] * 8)
+        np.testing.assert_allclose(found, expected["action_values"], atol=1e-4)
+
+
+def test_what_was_stored_in_vec_normalizes_units_comes_to_the_environments():
+    model = loaded("normalized_memory")
+    assert model.replay_buffer.sample(999).observations.mean() == pytest.approx(100, abs=2)
+    shift = model.learn(1, reset_num_timesteps=False)._parts.critic.network.observations[0].shift
+    assert shift.tolist() == pytest.approx([100] * 4, abs=6)
+
+
+def test_a_stored_replay_of_more_actions_is_refused():
+    with pytest.raises(ValueError, match="other spaces"):
+        CRPN("MlpPolicy", Toy(spaces.Discrete(5), spaces.Discrete(2))).load_replay_buffer(FIXTURES / "discrete_replay")
 
 
 def test_a_stored_masked_model_still_needs_its_masks():

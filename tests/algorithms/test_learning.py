@@ -93,6 +93,7 @@ def test_degenerate_batches_give_finite_updates_quietly(algorithm, env, sampling
     model = algorithm("MlpPolicy", Toy(**env), seed=0, policy_kwargs=dict(net_arch=[4]), **kwargs)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "n_steps=1 is")
         logs = logged(model, 20)
     assert not any(log["train/update_skipped"] for log in logs)
     assert all(tensor.isfinite().all() for tensor in state_of(model))

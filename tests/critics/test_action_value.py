@@ -1,54 +1,49 @@
-import io
-
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
+from benchmarks import everyday
 from sb3_crpn import CRPN
-from sb3_crpn.critics import examples
-from sb3_crpn.critics.returns import CUT_OFF, STEP, TERMINAL, lambda_returns
+from sb3_crpn.critics import targets
+from sb3_crpn.critics.base import CriticFit
 from sb3_crpn.critics.soap import Soap
-from tests.helpers import Copy, Hook, Toy, learned, logged, score
-
-
-class Counter(Toy):
-    """Observes 100 times its age, and pays 1,000 times that age."""
-
-    def __init__(self, truncate=True):
-        super().__init__(spaces.Box(0, 1e4, (1,)), length=5, reward=lambda env, _: 1e3 * env.age, truncate=truncate)
-        self.observation_space.sample = lambda: np.float32([100 * self.age])
+from tests.helpers import Copy, Hook, Toy, actor_of, data_of, learned, logged, same, score, state_of
 
 
 def test_returns_are_the_weighted_mean_of_the_n_step_returns():
-    rewards, values = np.random.normal(size=(2, 1, 9))
-    kinds = np.array([[STEP, STEP, CUT_OFF, STEP, STEP, TERMINAL, STEP, STEP, STEP]])
-    returns = lambda_returns(rewards, values, kinds, gamma=0.9, traces=np.full((1, 9), 0.7))[0]
-    values[0, 6] = 0.0  # as seen from the terminal step before it
+    rewards, values = np.random.normal(size=(2, 9))
+    is_step, goes_on = np.array([[1, 1, 0, 1, 1, 1, 1, 1, 0], [1, 1, 0, 1, 1, 0, 1, 1, 0]])
+    returns = targets.lambda_returns(rewards, values, 0.9 * goes_on, 0.7 * is_step)
+    values[6] = 0.0  # as seen from the terminal step before it
     for t, end in {0: 2, 1: 2, 3: 6, 4: 6, 5: 6, 6: 8, 7: 8}.items():
-        n_step = [sum(0.9**k * rewards[0, t + k] for k in range(n)) + 0.9**n * values[0, t + n] for n in range(1, end - t + 1)]
+        n_step = [sum(0.9**k * rewards[t + k] for k in range(n)) + 0.9**n * values[t + n] for n in range(1, end - t + 1)]
         shares = np.append(0.3 * 0.7 ** np.arange(end - t - 1), 0.7 ** (end - t - 1))
         assert returns[t] == pytest.approx(shares @ n_step)
 
 
-@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
-@pytest.mark.parametrize("truncate", [False, True])
-def test_the_replay_holds_the_environments_own_steps_and_what_followed_each_cut_off(wrap, truncate):
-    model = CRPN("MlpPolicy", wrap(make_vec_env(lambda: Counter(truncate), 2)), n_steps=7, seed=0).learn(14)
-    rows = model.replay_buffer.contents()
-    ages = [0, 1, 2, 3, 4, *[5] * truncate, 0, 1, 2] * 2
-    kinds = [STEP] * 4 + ([STEP, CUT_OFF] if truncate else [TERMINAL]) + [STEP, STEP, CUT_OFF]
-    assert rows["kinds"].tolist() == kinds * 2
-    np.testing.assert_allclose(rows["obs"][:, 0], 100 * np.array(ages), atol=1e-3)
-    np.testing.assert_allclose(rows["rewards"], 1e3 * (np.array(ages) + 1) * (rows["kinds"] != CUT_OFF), rtol=1e-5)
+def test_the_defaults_invest_in_what_pays_back_late():
+    model = CRPN("MlpPolicy", make_vec_env(everyday.Invest, 4), seed=0).learn(20_480)
+    assert everyday.score(everyday.Invest, model) > 0.85 * everyday.score(everyday.Invest)
 
 
-def test_frames_that_are_stacked_after_vec_normalize_train():
-    model = CRPN("MlpPolicy", VecFrameStack(VecNormalize(make_vec_env(Counter, 2)), 3), n_steps=7).learn(28)
-    assert model._n_updates == 2 and model.replay_buffer.contents()["obs"].shape[1] == 3
+def test_gamma_is_the_discount_in_use_typed_or_not_and_is_logged(monkeypatch, few_states):
+    discounts, real = set(), targets.lambda_returns
+    monkeypatch.setattr(targets, "lambda_returns", lambda *args: discounts.add(args[2].max()) or real(*args))
+    plain = CRPN("MlpPolicy", Toy(truncate=True), n_steps=16, seed=0)
+    assert {log["train/gamma"] for log in logged(plain, 32)} == {plain.gamma} == {max(discounts)}
+    assert same(
+        state_of(plain), state_of(CRPN("MlpPolicy", Toy(truncate=True), n_steps=16, gamma=plain.gamma, seed=0).learn(32))
+    )
+
+
+def test_the_schedule_and_the_local_model_change_no_state(few_states):
+    model = CRPN("MlpPolicy", Toy(), n_steps=16, seed=0).learn(32)
+    data, parts, before = data_of(model), model._parts, state_of(model)
+    parts.critic.schedule(data, actor_of(model), model._settings())
+    parts.critic.local_model(data, actor_of(model), CriticFit(), parts.exploration, model._settings())
+    assert same(before, state_of(model))
 
 
 @pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
@@ -58,30 +53,6 @@ def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 
-def test_the_replay_stays_within_its_limit_and_keeps_the_latest_steps():
-    model = CRPN("MlpPolicy", Toy(reward=lambda env, _: env.total), n_steps=200, max_replay_bytes=3000, hessian=None).learn(
-        400
-    )
-    assert 2900 < sum(array.nbytes for array in model.replay_buffer.rows[:4]) <= 3000
-    assert model.replay_buffer.contents()["rewards"][-3:].tolist() == [398, 399, 400]
-    with pytest.raises(ValueError, match="max_replay_bytes"):
-        CRPN("MlpPolicy", Toy(), max_replay_bytes=100)
-
-
-def test_the_replay_is_saved_apart_and_checked_when_loaded(tmp_path):
-    model, file = CRPN("MlpPolicy", Toy(), n_steps=16).learn(32), io.BytesIO()
-    model.save(tmp_path / "model")
-    model.save_replay_buffer(tmp_path / "replay")
-    loaded = CRPN.load(tmp_path / "model")
-    assert loaded.replay_buffer.size() == 0
-    loaded.load_replay_buffer(tmp_path / "replay")
-    np.testing.assert_equal(loaded.replay_buffer.contents(), model.replay_buffer.contents())
-    with pytest.raises(ValueError, match="shapes"):
-        CRPN("MlpPolicy", "Pendulum-v1").load_replay_buffer(tmp_path / "replay")
-    with pytest.warns(UserWarning, match="Nothing was saved"):
-        CRPN("MlpPolicy", "CartPole-v1", critic="value").save_replay_buffer(file)
-
-
 def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3072).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
@@ -89,26 +60,23 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
 
 
-@pytest.mark.parametrize(("truncate", "limit"), [(True, 1.4), (False, 0.7)])
-def test_the_kl_limit_starts_lower_for_a_policy_that_was_trained_elsewhere_and_where_episodes_end(truncate, limit):
-    settings = dict(n_steps=3000, n_critic_updates=1, normalize_observations=False, noise=0.1)
-    fresh, cloned = (CRPN("MlpPolicy", Toy(length=3000, truncate=truncate), **settings) for _ in range(2))
-    cloned.policy.action_net.weight.data *= 2
-    limits, rows = [logged(each, 1)[0]["train/kl_limit"] for each in (fresh, cloned)], 3000 + truncate
-    assert limits == pytest.approx([limit * (rows / 4096) ** 2, limit * (rows / 40_960) ** 4])
+def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
+    def first_limit(gain):
+        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=3000, n_critic_updates=1, noise=0.1, seed=0)
+        model.policy.action_net.weight.data += gain
+        return logged(model, 1)[0]["train/kl_limit"]
+
+    new, touched, skilled, expert = map(first_limit, (0, 0.002, 0.02, 0.5))
+    assert new == pytest.approx(touched, rel=0.05) and touched > 2 * skilled and skilled > 5 * expert
 
 
-@pytest.mark.parametrize(
-    ("truncate", "trained", "gamma", "horizon"),
-    [(True, False, "auto", 21), (False, False, "auto", 25), (False, True, "auto", 200), (True, False, 0.99, 100)],
-)
-def test_only_a_new_policys_default_horizon_starts_short(truncate, trained, gamma, horizon, monkeypatch):
-    gammas = set()
-    monkeypatch.setattr(examples, "lambda_returns", lambda *args: gammas.add(args[3]) or lambda_returns(*args))
-    model = CRPN("MlpPolicy", Toy(truncate=truncate), n_steps=1000, n_critic_updates=1, gamma=gamma)
-    model.policy.action_net.weight.data *= 1 + trained
-    model.learn(1)
-    assert list(gammas) == pytest.approx([1 - 1 / horizon])
+def test_one_termination_hardly_changes_the_learner(few_states):
+    def first_log(terminations):
+        model, zeros = CRPN("MlpPolicy", Toy(truncate=True), noise=0.1, seed=0), np.zeros((50_000, 4))
+        model.replay_buffer.add(zeros, zeros, zeros[:, :2], zeros[:, 0], np.arange(50_000) < terminations, [{}] * 50_000)
+        return logged(model, 1)[0]["train/kl_limit"]
+
+    assert first_log(1) == pytest.approx(first_log(0), rel=0.02) and first_log(500) < 0.6 * first_log(0)
 
 
 @pytest.mark.parametrize("offset", [-1000, 1000])
@@ -133,7 +101,7 @@ def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred
         model = CRPN("MlpPolicy", make_vec_env(Copy, n_envs), n_steps=8, n_critic_updates=2, hessian=None).learn(1)
         return model.get_parameters()["_parts"]["critic"]["optimizer"]["count"]
 
-    assert steps_taken(1000) == steps_taken(256) == 16
+    assert steps_taken(1000) == steps_taken(256) == 2 * steps_taken(128)
 
 
 def test_the_defaults_swing_the_pendulum_up():
@@ -153,8 +121,8 @@ def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():
             old, basis = basis, np.kron(np.linalg.eigh(left)[1], np.linalg.eigh(right)[1])
             first, second = basis.T @ old @ first, (basis.T @ old) ** 2 @ second
         rotated = basis.T @ gradient.ravel()
-        first, second = 0.9 * first + 0.1 * rotated, 0.99 * second + 0.01 * rotated**2
-        weight = 0.999 * weight - 0.1 * basis @ (first / (1 - 0.9**t) / np.sqrt(second / (1 - 0.99**t)))
+        first, second = 0.8 * first + 0.2 * rotated, 0.98 * second + 0.02 * rotated**2
+        weight = 0.999 * weight - 0.1 * basis @ (first / (1 - 0.8**t) / np.sqrt(second / (1 - 0.98**t)))
     np.testing.assert_allclose(layer.weight.detach().ravel(), weight, atol=1e-4)
 
 

@@ -20,7 +20,7 @@ from tests.helpers import ROOT, Toy, act, bandits
         (dict(policy_kwargs=dict(net_arch=dict(pi=[4], vf=[5]))), [5]),
         (dict(policy_kwargs=dict(net_arch=[6, 3])), [6, 3]),
         (dict(policy_kwargs=dict(net_arch=[])), [128, 128]),
-        (dict(n_critic_updates=256), [256, 256]),
+        (dict(n_critic_updates=256), [128, 128]),
     ],
 )
 def test_the_critic_is_sized_and_keeps_its_size(settings, layers, tmp_path):

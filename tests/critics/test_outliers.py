@@ -5,20 +5,20 @@ import pytest
 from gymnasium.spaces import Box
 
 from sb3_crpn import CRPN
-from sb3_crpn.critics.outliers import RewardCeiling
+from sb3_crpn.critics.outliers import RewardLimit
 from tests.helpers import Copy, act, bandits, follow, following_error, learned, score
 
 
 def seen(*rollouts):
-    ceiling = RewardCeiling()
+    limit = RewardLimit()
     for wild in rollouts:
-        ceiling = ceiling.after(np.append(np.full(1000 - len(wild), -0.01), wild))
-    return ceiling
+        limit = limit.after(np.append(np.full(1000 - len(wild), -0.01), wild))
+    return limit
 
 
 def test_a_rare_prize_stands_out_at_once_and_counts_in_full_as_it_recurs():
     assert [seen(*[[50.0]] * count).limit for count in (0, 1, 2)] == [np.inf, 0.1, 50]
-    assert RewardCeiling().after(np.append(np.zeros(999), 500.0)).limit == np.inf
+    assert RewardLimit().after(np.append(np.zeros(999), 500.0)).limit == np.inf
 
 
 def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE, evaluate_stationarity, solve_cubic
-from sb3_crpn.critics.base import Signal
+from sb3_crpn.critics.base import Data, Signal
 from sb3_crpn.estimators import derivatives, score
 from sb3_crpn.estimators.derivatives import SampledHessian, causal_coefficients, paper_coefficients, policy_gradient
 from sb3_crpn.rollouts import batch as batch_module
@@ -108,7 +108,7 @@ def test_at_the_saddle_the_algorithms_own_updates_do_the_same(algorithm, kwargs,
     model = tabular_model(SADDLE, algorithm, **algorithm.PAPER_KWARGS | kwargs | dict(normalize_advantage=False))
     _, batch = enumerated(SADDLE)
     rollout = replace(collect(model), steps=replace(batch, weights=batch.weights * batch.n_episodes))
-    model._update(model._find_actor(batch), rollout, model._settings())
+    model._update(model._find_actor(batch), Data(rollout, None, model._normalization()), model._settings())
     gain = true_return(SADDLE, model.policy.action_net.weight.T.tolist()) - SADDLE["value"]
     assert gain > 0.02 if moves else not actor_vector(model).any()
 

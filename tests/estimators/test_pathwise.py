@@ -9,9 +9,9 @@ from scipy.linalg import solve_discrete_are
 
 from sb3_crpn import CRPN
 from sb3_crpn.actions import gaussian
-from sb3_crpn.actions.base import Experience
 from sb3_crpn.estimators import pathwise
-from tests.helpers import Toy, collect, dense, logged
+from sb3_crpn.exploration import Targets
+from tests.helpers import Toy, data_of, dense, logged
 
 A, B, GAMMA = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [0.5]]), 0.8
 
@@ -32,25 +32,22 @@ class Linear(gym.Env):
         return np.float32(self.state), reward, False, self.age == 4, {}
 
 
-def estimate_of(model, change_signal=lambda signal: signal):
-    rollout, now = collect(model), model._settings()
-    actor = model._find_actor(rollout.steps)
-    signal = change_signal(model._parts.critic.assess(rollout, model.replay_buffer, actor, now))
-    return actor, signal, pathwise.estimate(actor, signal, rollout, now)
+def estimate_of(model, change_signal=lambda signal, actor: signal):
+    data, now, parts = data_of(model), model._settings(), model._parts
+    actor = model._find_actor(data.rollout.steps)
+    signal = change_signal(parts.critic.local_model(data, actor, None, parts.exploration, now), actor)
+    return actor, signal, pathwise.estimate(actor, signal, data.rollout, now)
 
 
 def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     def q(states, actions):
         return (states[:, :1] * actions).sin().sum(1) - (actions[:, 0] - actions[:, 1]) ** 2
 
-    def with_q(signal):
-        now, actions = model._settings(), model._parts.critic.actions
-        return replace(
-            signal,
-            local_model=lambda normal: actions.local_model(
-                lambda a: q(signal.steps.obs, a)[:, None], normal, Experience(1, 0.0), now
-            ),
-        )
+    def with_q(signal, actor):
+        actions, normal = gaussian.GaussianActions(model.policy), actor.distribution(signal.steps.obs, None)
+        targets = Targets(th.full((2,), math.log(0.25)), smoothing=0.3, regret=0.0)
+        local = actions.local_model(lambda a: q(signal.steps.obs, a)[:, None], normal, targets, None, model._settings())
+        return replace(signal, local=local)
 
     monkeypatch.setattr(gaussian, "_normal", lambda like, rng: th.arange(like.numel()).cos().view_as(like))
     settings = dict(n_steps=16, ent_coef=0.02, normalize_observations=False, seed=0, device="cpu")
@@ -65,7 +62,7 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
         return th.stack([mean, (log_std - math.log(2)).expand_as(mean)])
 
     start = outputs(theta)
-    jitter = gaussian.SMOOTHING * start[1].exp() * gaussian._normal(start[0], None)
+    jitter = 0.3 * start[1].exp() * gaussian._normal(start[0], None)
 
     def values(mean):
         return q(states, (mean + jitter).clamp(-1, 1))
@@ -74,7 +71,7 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
 
     def cost(both):
         penalty = gaussian.OUT_OF_BOUNDS / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square()
-        of_noise = gaussian.NOISE_PULL / 2 * (both[1] - math.log(gaussian.INITIAL_NOISE)) ** 2 - 0.02 * both[1]
+        of_noise = gaussian.NOISE_PULL / 2 * (both[1] - math.log(0.25)) ** 2 - 0.02 * both[1]
         return (-scale * values(both[0]) + (penalty + of_noise).sum(1)).mean()
 
     jacobian = th.func.jacfwd(outputs)(theta)
@@ -95,13 +92,12 @@ def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_th
 
     # Away from the optimum, Newton's step on the sampled derivatives leads back to it
     model.policy.action_net.weight.data += 0.15
-    model.lr_schedule = lambda _: 1e-12
     _, _, estimate = estimate_of(model)
     hessian = dense(estimate.hessian, estimate.gradient)
     np.testing.assert_allclose(th.linalg.solve(hessian[1:, 1:], estimate.gradient[1:]), [0.15, 0.15], atol=0.05)
 
 
-def test_the_trust_is_measured_in_every_fourth_update_and_holds_between():
-    logs = logged(CRPN("MlpPolicy", Toy(), n_steps=16, seed=0), 16 * 12)
-    trusts = np.reshape([log["train/hessian_trust"] for log in logs], (3, 4))
+def test_the_trust_is_measured_in_every_eighth_update_and_holds_between():
+    logs = logged(CRPN("MlpPolicy", Toy(), n_steps=16, seed=0), 16 * 24)
+    trusts = np.reshape([log["train/hessian_trust"] for log in logs], (3, 8))
     assert (trusts == trusts[:, :1]).all() and len(set(trusts[:, 0])) == 3

@@ -12,10 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks.tasks import TMaze
 from sb3_crpn import CRPN
-from sb3_crpn.critics.returns import CUT_OFF
 from sb3_crpn.policies import MultiInputPolicy
 from sb3_crpn.policies.memory import OBSERVED, TRACES
-from tests.helpers import Hook, Masked, Toy
+from tests.helpers import Hook, Masked, Toy, contents
 from tests.rollouts.test_workers import InTurn
 
 DICT = spaces.Dict(a=spaces.Box(0, 1, (2, 2)), b=spaces.MultiDiscrete([2, 3]))
@@ -26,18 +25,24 @@ def test_the_replays_traces_are_those_of_each_episode_alone_written_out(in_worke
     makers = [lambda n=n: Toy(length=n, truncate=True) for n in (3, 7)]
     env = InTurn(makers, [1, 1]) if in_workers else DummyVecEnv(makers)
     model = CRPN("MlpPolicy", env, n_steps=5, memory=[0, 0.8], act_in_workers=in_workers, seed=0).learn(20)
-    rows, episodes = model.replay_buffer.contents(), {}
-    obs, traces, actions = rows["obs"][OBSERVED], rows["obs"][TRACES].reshape(-1, 2, 6), rows["actions"].clip(-1, 1)
-    past = []
-    for row in range(len(obs)):
-        if row == 0 or rows["kinds"][row - 1] == CUT_OFF:  # an episode begins, or one goes on from the last rollout
-            past = episodes.get(obs[row].tobytes(), [])
-        for trace, decay in zip(traces[row], (0, 0.8), strict=True):
-            first = np.r_[(past[0] if past else obs[row])[:4], 0, 0]
-            expected = decay ** len(past) * first + sum((1 - decay) * decay**age * each for age, each in enumerate(past[::-1]))
-            np.testing.assert_allclose(trace, expected - np.r_[obs[row], 0, 0], atol=1e-5)
-        episodes[obs[row].tobytes()], past = past, [*past, np.r_[obs[row], actions[row]]]
-    assert max(map(len, episodes.values())) == 7
+    rows, pasts = contents(model.replay_buffer), {}
+    for row, (obs, action) in enumerate(zip(rows["obs"][OBSERVED], rows["actions"], strict=True)):
+        past = pasts.get(obs.tobytes(), [])
+        for name, seen in [("obs", past), ("next_obs", [*past, np.r_[obs, action]])]:
+            now, first = rows[name][OBSERVED][row], np.r_[(seen[0] if seen else obs)[:4], 0, 0]
+            for trace, decay in zip(rows[name][TRACES][row].reshape(2, 6), (0, 0.8), strict=True):
+                expected = decay ** len(seen) * first + sum((1 - decay) * decay**age * x for age, x in enumerate(seen[::-1]))
+                np.testing.assert_allclose(trace, expected - np.r_[now, 0, 0], atol=1e-5)
+        pasts[now.tobytes()] = seen
+    assert max(map(len, pasts.values())) == 7
+
+
+def test_under_vec_normalize_the_policy_is_shown_stored_steps_as_it_played_them():
+    env = VecNormalize(make_vec_env(lambda: Toy(spaces.Box(90, 110, (4,)), truncate=True)), training=False)
+    env.obs_rms.mean[:], env.obs_rms.var[:] = 100, 25
+    model = CRPN("MlpPolicy", env, n_steps=20, memory=True).learn(20)
+    for key, shown in model._normalization().to_policy(contents(model.replay_buffer)["obs"]).items():
+        np.testing.assert_allclose(shown, model.rollout_buffer.observations[key][:, 0], atol=1e-4)
 
 
 @pytest.mark.parametrize("space", [None, DICT, spaces.Discrete(3)], ids=["box", "dict", "discrete"])

@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from sb3_crpn import CRPN, REINFORCE
 from sb3_crpn.estimators.score import standardize
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.rollout import Rollout
 from tests.helpers import Hook, Toy, actor_vector, same, state_of
 
 pytestmark = pytest.mark.usefixtures("few_states")
@@ -97,8 +98,14 @@ def test_a_stop_in_mid_rollout_keeps_the_last_observation_in_step_with_the_envir
     before = state_of(model)
     model.learn(100, Hook(lambda callback: callback.n_calls < 3))
     assert same(before, state_of(model))
-    model.learn(8, reset_num_timesteps=False)
-    assert model.rollout_buffer.observations[:, 0, 0].tolist() == list(range(3, 11))
+    model.learn(5, reset_num_timesteps=False)
+    assert model.rollout_buffer.observations[:, 0, 0].tolist() == list(range(8))
+
+
+def test_a_stopped_rollout_is_cut_where_the_environment_is_reset():
+    model = CRPN("MlpPolicy", Stamped(100, lambda: 0), n_steps=8, critic="value")
+    rollout = Rollout.from_buffer(model.learn(100, Hook(lambda callback: callback.n_calls < 3)).learn(5).rollout_buffer)
+    assert rollout.cut_offs.places.tolist() == [2, 7] and rollout.cut_offs.obs[:, 0].tolist() == [3, 5]
 
 
 def test_an_endless_episode_is_an_error_at_the_cap(algorithm):

@@ -237,7 +237,7 @@ def test_the_replay_is_saved_and_resumed(zoo):
     zoo(f"{common} -i logs/crpn/Pendulum-v1_1/Pendulum-v1.zip")
     model = CRPN("MlpPolicy", "Pendulum-v1")
     model.load_replay_buffer("logs/crpn/Pendulum-v1_2/replay_buffer.pkl")
-    assert model.replay_buffer.size() == 66
+    assert model.replay_buffer.size() == 64
     with pytest.warns(UserWarning, match="replay"):
         zoo(f"{common} critic:'value' -i logs/crpn/Pendulum-v1_1/Pendulum-v1.zip")
 

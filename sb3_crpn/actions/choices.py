@@ -1,0 +1,39 @@
+"""Sums and maxima within each choice, for arrays that are laid out as masks are."""
+
+import numpy as np
+import torch as th
+
+
+class Choices:
+    """
+    Arrays are (n, logits), with one choice's values after another's, so no choice is padded to the widest.
+
+    :ivar starts: Each choice's first logit
+    :ivar owners: Each logit's choice
+    """
+
+    def __init__(self, sizes: list[int], device: th.device):
+        self.starts = th.as_tensor(np.cumsum([0, *sizes[:-1]]), device=device)
+        self.owners = th.as_tensor(np.repeat(np.arange(len(sizes)), sizes), device=device)
+
+    def _reduced(self, array: th.Tensor, how: str) -> th.Tensor:
+        """(n, choices)"""
+        blank = array.new_zeros(len(array), len(self.starts))
+        return blank.scatter_reduce_(1, self.owners.expand_as(array), array, how, include_self=False)
+
+    def total(self, array: th.Tensor) -> th.Tensor:
+        """At each logit, the sum over its choice."""
+        return self._reduced(array, "sum").gather(1, self.owners.expand_as(array))
+
+    def maximum(self, array: th.Tensor) -> th.Tensor:
+        return self._reduced(array, "amax").gather(1, self.owners.expand_as(array))
+
+    def softmax(self, logits: th.Tensor) -> th.Tensor:
+        weights = (logits - self.maximum(logits)).exp()
+        return weights / self.total(weights)
+
+    def draw(self, log_probs: th.Tensor, rng: np.random.Generator) -> th.Tensor:
+        """(n, choices)"""
+        scores = log_probs + th.from_numpy(rng.gumbel(size=log_probs.shape).astype(np.float32)).to(log_probs)
+        logits = th.arange(len(self.owners), device=scores.device)
+        return self._reduced(logits * (scores == self.maximum(scores)), "amax") - self.starts

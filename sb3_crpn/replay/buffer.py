@@ -1,0 +1,132 @@
+"""``model.replay_buffer``: the store, with SB3's ``add`` and ``sample``, and with memory's traces."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_crpn.policies.distributions import checked_masks
+from sb3_crpn.policies.memory import memory_in
+from sb3_crpn.policies.shapes import choice_sizes, flattened
+from sb3_crpn.replay.store import Steps, Store
+from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
+
+
+class Replay(Store):
+    """Its observations are the environment's, to which it adds the traces if the policy has memory."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int, device: th.device):
+        super().__init__(observation_space, action_space, max_bytes)
+        self.device, self.memory = device, memory_in(observation_space)
+
+    def _observed(self, obs: Any) -> Any:
+        return obs if self.memory is None else self.memory.without_traces(obs)
+
+    def record(self, steps: Steps, may_go_on: np.ndarray, played: bool) -> np.ndarray:
+        """As ``append``. A step goes on from its environment's last one if it starts where that one arrived."""
+        standing = self.standing(played, len(may_go_on))
+        goes_on, last = may_go_on & (standing >= 0), None
+        if goes_on.any():
+            last = self.observations(standing.clip(min=self.first))
+            for same in leaves(map_obs(lambda stored, new: _equal_rows(stored, new[0]), self._observed(last), steps.obs)):
+                goes_on &= same
+        if (memory := self.memory) is not None:
+            state = memory.blank(len(goes_on)) if last is None else memory.state_behind(last)
+            obs, next_obs = memory.along(
+                steps.obs, steps.actions, steps.next_obs, state, np.vstack([~goes_on, steps.ended[:-1]])
+            )
+            steps = steps._replace(obs=obs, next_obs=next_obs)
+        return self.append(steps, goes_on, played)
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any, action_masks: Any = None) -> None:
+        """
+        One step of each of some environments, as for SB3's buffers, such as a controller's. All is in the environment's
+        own units, the action too. With memory, add whole episodes in order. After an error the replay is as it was.
+
+        :param action_masks: Those at ``obs``. Without them, a masked model knows only that ``action`` was legal.
+        """
+        count, space = max(np.size(reward), 1), self.memory.observed if self.memory else self.observation_space
+        obs, next_obs = _checked("obs", obs, space, count), _checked("next_obs", next_obs, space, count)
+        action = _checked("action", action, self.action_space, count).reshape(count, -1)
+        reward = _checked("reward", reward, spaces.Box(-np.inf, np.inf, (1,)), count)[:, 0]
+        done = _checked("done", done, spaces.MultiBinary(1), count)[:, 0] > 0
+        infos = [infos] if isinstance(infos, dict) else infos
+        if np.shape(infos) != (count,) or not all(isinstance(info, dict) for info in infos):
+            raise ValueError(f"replay_buffer.add needs an info dictionary for each of {count} rewards, not {infos!r}.")
+        truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
+        if isinstance(self.action_space, spaces.Box):
+            action = action.clip(self.action_space.low.ravel(), self.action_space.high.ravel())
+        if action_masks is not None:
+            action_masks = checked_masks(action_masks, self.action_space, count)
+            if (as_masks(self.action_space, action) & ~action_masks).any():
+                raise ValueError(f"replay_buffer.add was given the action {action.tolist()}, which its action_masks forbid.")
+        step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks)
+        self.record(Steps.stack([step]), np.ones(count, dtype=bool), played=False)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Steps picked at random, as from SB3's buffers: in the environment's own units, or normalized by ``env``."""
+        if not self.size():
+            raise ValueError("The replay is empty. Call learn(), or replay_buffer.add(...), before sampling from it.")
+        ids = self.draw(batch_size, np.random.default_rng(np.random.randint(2**31)))
+        rows = self.at(ids)
+        obs, next_obs = self._observed(rows.obs), self._observed(self.observations(self.following(ids)))
+        rewards = rows.rewards[:, None]
+        if env is not None:
+            obs, next_obs, rewards = env.normalize_obs(obs), env.normalize_obs(next_obs), env.normalize_reward(rewards)
+        fields = obs, rows.actions, next_obs, rows.terminated[:, None].astype(np.float32), rewards
+        samples = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return samples(*(map_obs(lambda x: to_tensor(x, self.device), field) for field in fields))
+
+
+class NoReplayError(AttributeError, ValueError):
+    """A replay was asked of a model that keeps none."""
+
+
+class NoReplay:
+    """The ``replay_buffer`` of a model that keeps none. It is false, and says so when it is used."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NoReplayError(
+            f"This model keeps no replay, so there is no replay_buffer.{name}. Only the action-value critic of CRPN and "
+            'ACRPN learns from past steps: pass critic="action_value".'
+        )
+
+
+def as_masks(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
+    """The masks that allow only ``actions``."""
+    return flattened(spaces.MultiDiscrete(choice_sizes(space)), actions) > 0
+
+
+def _equal_rows(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return (stored.reshape(len(stored), -1) == new.reshape(len(stored), -1).astype(stored.dtype, copy=False)).all(1)
+
+
+def _checked(name: str, values: Any, space: spaces.Space, count: int) -> Any:
+    """As arrays with a row for each of ``count`` environments."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(values, dict) or not values.keys() >= set(space):
+            raise ValueError(f"replay_buffer.add needs {name} as a dictionary with the keys {list(space)}, not {values!r}.")
+        return {key: _checked(f"{name}[{key!r}]", values[key], each, count) for key, each in space.items()}
+    shape = (count, *(space.shape or (1,)))
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError):
+        array = np.zeros(0)
+    # Axes of length 1 are free. Others in another order, as an image's, would be scrambled.
+    fits = array.shape == (np.prod(shape),) or [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+    if not fits or not (np.abs(array) <= np.finfo(np.float32).max).all():
+        raise ValueError(f"replay_buffer.add needs {name} as finite numbers of shape {shape}, not {values!r}.")
+    array = array.reshape(shape)
+    if not isinstance(space, spaces.Box):
+        sizes = 2 if isinstance(space, spaces.MultiBinary) else choice_sizes(space)
+        if ((array < 0) | (array >= sizes) | (array % 1 != 0)).any():
+            raise ValueError(f"replay_buffer.add needs {name} as whole numbers within {space}, not {values!r}.")
+    elif name != "action" and np.dtype(space.dtype).kind != "f" and (array.astype(space.dtype) != array).any():
+        raise ValueError(f"replay_buffer.add needs {name} as whole numbers of type {space.dtype}, not {values!r}.")
+    return array

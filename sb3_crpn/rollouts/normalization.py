@@ -1,0 +1,86 @@
+"""Undoing and redoing VecNormalize, whose units drift: what is stored for long must be in the environment's own."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_crpn.policies.memory import OBSERVED, TRACES, memory_in
+from sb3_crpn.policies.shapes import flat_size, part, parts_of
+
+
+class Normalization:
+    """
+    The wrapper's statistics as they stand at each call. Observations that a later wrapper has stacked stay as they are.
+
+    :param space: The policy's
+    """
+
+    def __init__(self, wrapper: VecNormalize | None, space: spaces.Space):
+        self.wrapper, self.memory = wrapper, memory_in(space)
+        self._parts = parts_of(space if self.memory is None else self.memory.observed)
+        self._keys = [key for key, each in self._moments().items() if self._shape(key) == each.mean.shape]
+
+    def _shape(self, key: str | None) -> tuple[int, ...] | None:
+        return self._parts[key].shape if key in self._parts else None
+
+    def _moments(self) -> dict[str | None, Any]:
+        if self.wrapper is None or not self.wrapper.norm_obs:
+            return {}
+        return {**self.wrapper.obs_rms} if isinstance(self.wrapper.obs_rms, dict) else {None: self.wrapper.obs_rms}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all that the wrapper does to observations can be undone."""
+        return len(self._keys) == len(self._moments())
+
+    def _deviation(self, key: str | None) -> np.ndarray:
+        assert self.wrapper is not None
+        return np.sqrt(self._moments()[key].var + self.wrapper.epsilon)
+
+    def _normalized(self, key: str | None, x: np.ndarray) -> np.ndarray:
+        assert self.wrapper is not None
+        return self.wrapper._normalize_obs(x, self._moments()[key]).astype(np.float32)
+
+    def _restored(self, key: str | None, seen: np.ndarray) -> np.ndarray:
+        """The wrapper's own copy where that is of these observations, since it is exact and not clipped."""
+        assert self.wrapper is not None
+        restored, last = seen * self._deviation(key) + self._moments()[key].mean, part(self.wrapper.old_obs, key)
+        if np.shape(last) == seen.shape:
+            restored = np.where(self._normalized(key, last) == seen, last, restored)
+        return restored if np.dtype(self._parts[key].dtype).kind == "f" else restored.round()
+
+    def _converted(self, obs: Any, convert: Any, power: int) -> Any:
+        if not self._keys:
+            return obs
+        if not isinstance(obs, dict):
+            return convert(None, obs)
+        obs = obs | {key or OBSERVED: convert(key, obs[key or OBSERVED]) for key in self._keys}
+        if self.memory is not None and TRACES in obs:  # they are differences, from which the mean drops out
+            units = [
+                self._deviation(key).ravel() if key in self._keys else np.ones(flat_size(space))
+                for key, space in self._parts.items()
+            ]
+            unit = np.concatenate([*units, np.ones(flat_size(self.memory.action_space))]).astype(np.float32)
+            obs[TRACES] = obs[TRACES] * np.tile(unit, len(self.memory.decays)) ** power
+        return obs
+
+    def to_env(self, obs: Any) -> Any:
+        """A batch as the policy was given it, in the environment's own units."""
+        return self._converted(obs, self._restored, 1)
+
+    def to_policy(self, obs: Any) -> Any:
+        return self._converted(obs, self._normalized, -1)
+
+    @property
+    def reward_unit(self) -> float:
+        """What a normalized reward of 1 stands for."""
+        return 1.0 if self.wrapper is None else float(self.wrapper.unnormalize_reward(np.ones(())))
+
+    def reward_units(self, count: int) -> np.ndarray:
+        """The same for each of the last step's rewards, which may have been clipped."""
+        if self.wrapper is None:
+            return np.ones(count)
+        seen = self.wrapper.normalize_reward(own := self.wrapper.get_original_reward())
+        return np.divide(own, seen, out=np.full(count, self.reward_unit), where=seen != 0)
