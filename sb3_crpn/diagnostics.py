@@ -98,17 +98,17 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     check_for_correct_spaces(venv, model.observation_space, model.action_space)
     if venv is model.env:
         model._last_obs = None  # so that the next `learn` resets it
-    policy, now = uncompiled(model.policy), Settings(np.random.default_rng(np.random.randint(2**31)), model.gamma, 0.0)
+    policy, resolved = uncompiled(model.policy), Settings(np.random.default_rng(np.random.randint(2**31)), model.gamma, 0.0)
     buffer = type(model.rollout_buffer)(1, policy.observation_space, model.action_space, model.device)
     recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
     policy.set_training_mode(False)
     obs, masked = map_obs(np.array, venv.reset()), model._use_masking and offers_masks(venv, policy)
-    for count, step in enumerate(Collector(venv.num_envs, Noise(now.rng)).play(venv, policy, obs, True, masked), start=1):
+    for count, step in enumerate(Collector(venv.num_envs, Noise(resolved.rng)).play(venv, policy, obs, True, masked), start=1):
         check_step(step, count * venv.num_envs)
         recorder.add(step)
         if recorder.full:
             break
-    buffer.fill(*MonteCarloCritic().advantages(buffer, policy, now))
+    buffer.fill(*MonteCarloCritic().advantages(buffer, policy, resolved))
     rollout = Rollout.from_buffer(buffer)
     baseline = predicted_values(policy, rollout.steps.obs) if model.use_critic else 0.0
     return replace(rollout.steps, weights=(rollout.steps.weights + baseline) * model.gamma**rollout.ages)

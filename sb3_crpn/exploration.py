@@ -81,12 +81,12 @@ class Exploration(Part):
             scale = actor.distribution(steps[:64].obs, steps[:64].actions).scale / ActionUnits.of(actor.policy).radius
             self.max_log_std = (1 - respect) * math.log(SEARCH_LENGTH) + respect * scale.log().mean(0)
 
-    def targets(self, experience: int, now: Settings) -> Targets:
+    def targets(self, experience: int, settings: Settings) -> Targets:
         """``experience`` is the number of steps that the critic has been shown."""
         searching = min(SEARCH_STEPS / max(experience, 1), 1.0)
         regret = max(FIRST_REGRET * min(2 * searching, 1.0), LAST_REGRET)
         smoothing = min(max(SEARCH_STEPS / 4 / max(experience, 1), MIN_SMOOTHING), 1.0)
-        if self.max_log_std is None or now.noise != "auto":
+        if self.max_log_std is None or settings.noise != "auto":
             return Targets(None, smoothing, regret)
         affordable = min(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MAX_NOISE)
         least = SEARCH_LENGTH / math.sqrt(len(self.max_log_std)) * searching**4
@@ -100,18 +100,16 @@ class Exploration(Part):
         return self.noise_cost
 
     @staticmethod
-    def holding(replay: Store, max_steps: int, ending: float) -> Holding:
+    def holding(replay: Store, max_steps: int) -> Holding:
         """
         Where a step changes little, independent noise cancels out and finds nothing. Where it changes much, noise that
         lasts only throws the agent about. And once episodes both pay and end, such noise only ends them early.
-
-        :param ending: From 0 to 1, how far episodes end by termination
         """
-        if replay.size() < 2:
+        if (steps := replay.summary()).size < 2:
             return Holding()
-        paying = 1 - math.exp(-np.count_nonzero(replay.rewards()) / max_steps)
+        paying = 1 - math.exp(-steps.n_rewards / max_steps)
         smooth = min(max(5 * _correlation(replay) - 2, 0.0), 1.0)
-        return Holding(round(smooth * (1 - ending * paying), 2), max_steps)
+        return Holding(round(smooth * (1 - steps.ending * paying), 2), max_steps)
 
 
 def _correlation(replay: Store) -> float:

@@ -5,7 +5,6 @@ import pytest
 from gymnasium import spaces
 
 from sb3_crpn import CRPN
-from sb3_crpn.critics.targets import ending
 from sb3_crpn.exploration import Exploration
 from tests.helpers import Hook, Toy
 
@@ -17,7 +16,7 @@ def chance_of_holding(correlation, ends=0, rewards=1000, unit=1.0):
     following = obs.copy()
     following[:, 0] = correlation * obs[:, 0] + (1 - correlation**2) ** 0.5 * rng.normal(size=1000)
     replay.add(unit * obs, unit * following, 0 * obs, np.arange(1000) < rewards, np.arange(1000) < ends, [{}] * 1000)
-    return Exploration.holding(replay, 16, ending(replay.termination_rate())).chance
+    return Exploration.holding(replay, 16).chance
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])

@@ -73,6 +73,6 @@ class ActionModel(Protocol):
         """The divergence of the longest step for which a ``local_model`` holds."""
 
     def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, now: Settings
+        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
     ) -> LocalModel:
         """The cost of the policy's outputs."""

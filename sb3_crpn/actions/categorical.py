@@ -57,13 +57,16 @@ class CategoricalActions:
     def state_values(
         self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
-        """In a table, what exploration costs would set states apart by chance, so it is discounted from values and traces."""
+        """In a table, what exploration costs would set states apart by chance, so it is discounted from values and returns."""
         log_probs, choices = _log_probs(distribution), self.choices
-        found, traces, probs = outputs(self.encode(actions)), log_probs.new_ones(len(log_probs)), log_probs.exp()
+        found, corrections, probs = outputs(self.encode(actions)), log_probs.new_ones(len(log_probs)), log_probs.exp()
         if self._tabular:
             tilt = -TABULAR_TILT * self._losses(found[:, 1:-1], log_probs)[0]
-            probs, traces = choices.softmax(log_probs + tilt), tilt.gather(1, choices.starts + actions.long()).sum(1).exp()
-        return (found[:, 0] + (probs * found[:, 1:-1]).sum(1)) / (1 + len(choices.starts)), traces
+            probs, corrections = (
+                choices.softmax(log_probs + tilt),
+                tilt.gather(1, choices.starts + actions.long()).sum(1).exp(),
+            )
+        return (found[:, 0] + (probs * found[:, 1:-1]).sum(1)) / (1 + len(choices.starts)), corrections
 
     def max_kl(self, distribution: Any) -> float:
         return th.inf
@@ -85,7 +88,7 @@ class CategoricalActions:
         return losses / ((uniform * losses).sum(1).mean() / len(self.choices.starts)).clamp(min=1e-30), uniform
 
     def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, now: Settings
+        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
     ) -> LocalModel:
         """The outputs are log-probabilities, and the cost is their cross-entropy to ``inverse_gap`` of the critic's values."""
         log_probs, choices = _log_probs(distribution), self.choices
@@ -94,7 +97,7 @@ class CategoricalActions:
             losses, uniform = self._losses(outputs(probs[:, :0])[:, 1:-1], log_probs)
         if visits is not None:
             losses = losses / (1 + self._missed_turns(*visits) ** 2)
-        regret = targets.regret * (TABULAR_REGRET if self._tabular else 1) + now.ent_coef
+        regret = targets.regret * (TABULAR_REGRET if self._tabular else 1) + settings.ent_coef
         wanted = inverse_gap(choices, losses, regret * uniform) if losses.any() else probs
         damping = TABULAR_DAMPING if self._tabular else DAMPING
         return LocalModel(log_probs, probs - wanted, lambda v: probs * (v - choices.total(probs * v)), damping)

@@ -64,7 +64,7 @@ class GaussianActions:
         return float((MAX_MOVE * self.units.radius / distribution.scale.detach()).square().sum(1).mean()) / 2
 
     def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, now: Settings
+        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
     ) -> LocalModel:
         """
         The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled,
@@ -73,19 +73,19 @@ class GaussianActions:
         units = self.units
         both = th.stack([(distribution.loc - units.center) / units.radius, (distribution.scale / units.radius).log()], dim=1)
         mean, log_std = both.detach().unbind(1)
-        noise = log_std.exp() * _normal(mean, now.rng)
+        noise = log_std.exp() * _normal(mean, settings.rng)
 
         def value(actions: th.Tensor) -> th.Tensor:
             return outputs(actions.clamp(units.low, units.high))[:, 0]
 
-        leaf, curved = mean.clone().requires_grad_(), now.hessian is not None
+        leaf, curved = mean.clone().requires_grad_(), settings.hessian is not None
         (downhill,) = th.autograd.grad(-value(leaf + targets.smoothing * noise).sum(), leaf, create_graph=curved)
         steepness = float(downhill.detach().square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, OUT_OF_BOUNDS / math.sqrt(self.n_inputs)
         excess = mean - mean.clamp(units.low, units.high)
 
         pull, target = (NOISE_PULL, targets.log_std.to(mean)) if targets.log_std is not None and steepness else (0.0, log_std)
-        slopes = [scale * downhill.detach() + stiffness * excess, pull * (log_std - target) - now.ent_coef]
+        slopes = [scale * downhill.detach() + stiffness * excess, pull * (log_std - target) - settings.ent_coef]
 
         def curvature(change: th.Tensor) -> th.Tensor:
             (bend,) = th.autograd.grad(downhill, leaf, change[:, 0], retain_graph=True)

@@ -42,7 +42,8 @@ class Adviser:
     def after_update(self, rollout: Rollout, replay: Store | None, statistics: Statistics, policy: ActorCriticPolicy) -> None:
         self._warn(
             "flat",
-            self._is_flat(rollout) and not (replay and np.ptp(replay.rewards())),
+            self._is_flat(rollout)
+            and not (replay and replay.summary().reward_variance > 1e-20 * replay.summary().mean_reward ** 2),
             FLAT_UPDATES,
             f"No reward has varied for {FLAT_UPDATES} updates, so there is nothing to learn from. Shape the reward, "
             "start some episodes nearer the goal, or explore more (a larger ent_coef or log_std_init).",

@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_map_only
 from sb3_crpn.algorithms.configured import Configured
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
 from sb3_crpn.critics.base import Data
-from sb3_crpn.critics.targets import ending
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, portable_kernels, substituting, uncompiled
@@ -75,7 +74,7 @@ class PolicyGradient(Configured):
         with masking_evaluations(callback):
             while self.num_timesteps < total_timesteps and not self._converged:
                 start = self.num_timesteps
-                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._now("n_steps")):
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._current("n_steps")):
                     break
                 iteration += 1
                 # The last batch keeps its own share of the run, so that a schedule that ends at zero stays positive
@@ -126,7 +125,7 @@ class PolicyGradient(Configured):
         policy, noise = uncompiled(self.policy), self._collector.noise
         noise.rng, noise.holding, masked = self._rng, Holding(), scaling_of(policy).needs_masks
         if replay := self._replay():
-            noise.holding = self._parts.exploration.holding(replay, self._recipe.max_hold, ending(replay.termination_rate()))
+            noise.holding = self._parts.exploration.holding(replay, self._recipe.max_hold)
         if self.act_in_workers:
             return play_in_workers(env, policy, quota, noise, masked, weights)
         return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights, watched)
@@ -199,9 +198,12 @@ class PolicyGradient(Configured):
 
     def train(self) -> Statistics:  # type: ignore[override]
         """Update on the rollout buffer. After any failure or interruption, the model is as it was before."""
-        if not self.rollout_buffer.full:
-            raise ValueError("train() needs a finished rollout. Call learn(), which plays one before each update.")
-        if (replay := self._replay()) and not replay.size():  # as after a callback's reset
+        unfed = (replay := self._replay()) is not None and not replay.size()
+        if not self.rollout_buffer.full or (unfed and self._writer is None):
+            raise ValueError(
+                "train() needs a rollout that this model has played. Call learn(), which plays one for each update."
+            )
+        if unfed:  # a callback has just reset it
             return Statistics()
         self._flush_replay()
         policy, rollout = uncompiled(self.policy), Rollout.from_buffer(self.rollout_buffer)
@@ -249,7 +251,7 @@ class PolicyGradient(Configured):
         return trying
 
     @abstractmethod
-    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
+    def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:
         """Move the policy, or raise ``NumericalError``."""
 
     def _find_actor(self, steps: Batch) -> Actor:

@@ -105,7 +105,7 @@ class Configured(Checkpointed):
         vars(self).update(settings.parse(vars(self)))
         if _init_setup_model:
             self._setup_model()
-            check_size(self.rollout_buffer, self._quota(None), (self._now("n_steps") or 0) * self.n_envs)
+            check_size(self.rollout_buffer, self._quota(None), (self._current("n_steps") or 0) * self.n_envs)
             if self.act_in_workers and self.env is not None:
                 ray_env_in(self.env)
 
@@ -155,7 +155,8 @@ class Configured(Checkpointed):
         """Where they call for another critic, that is a new one, with its own defaults in place of the old one's."""
         old, current = self._recipe, vars(self)
         if "critic" in current and ("critic" in changes or recipes.contradictions(old, current | changes)):
-            changes = recipes.left_open(old, current) | dict(critic="auto") | changes
+            wanted = "auto" if old.critic == "action_value" else "value"
+            changes = recipes.left_open(old, current) | dict(critic=wanted) | changes
             if recipes.choose_critic(current | changes, self.policy)[0] != old.critic:
                 self._recipe = recipes.resolve(current | changes, self.policy)
                 critic = recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe)
@@ -206,7 +207,7 @@ class Configured(Checkpointed):
         return self.replay_buffer if isinstance(self.replay_buffer, Replay) else None
 
     def _apply_noise(self) -> None:
-        if (noise := self._now("noise")) != "auto":
+        if (noise := self._current("noise")) != "auto":
             self._parts.action_range.set_noise(uncompiled(self.policy), noise)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -214,7 +215,7 @@ class Configured(Checkpointed):
         if seed is not None or not hasattr(self, "_rng"):
             self._rng = np.random.default_rng(np.random.randint(2**31))
 
-    def _now(self, name: str) -> Any:
+    def _current(self, name: str) -> Any:
         """The current value of a setting, which may be a schedule."""
         if name == "learning_rate":
             return float(self.lr_schedule(self._current_progress_remaining))
@@ -225,11 +226,11 @@ class Configured(Checkpointed):
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
         costly = has_images(self.observation_space)
-        return Settings(rng=self._rng, costly_products=costly, **{name: self._now(name) for name in names})
+        return Settings(rng=self._rng, costly_products=costly, **{name: self._current(name) for name in names})
 
     def _quota(self, n_steps: int | None) -> Quota:
-        episodes = self._now("n_episodes"), self._now("n_hessian_episodes")
-        return Quota(n_steps or self._now("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
+        episodes = self._current("n_episodes"), self._current("n_hessian_episodes")
+        return Quota(n_steps or self._current("n_steps"), *episodes, self.max_episode_steps, self.max_rollout_bytes)
 
     def _excluded_save_params(self) -> list[str]:
         own = ["lr_schedule", "_actor", "_adviser", "_collector", "_recorder", "_writer", "_rng"]

@@ -246,7 +246,7 @@ class CRPN(PolicyGradient):
         elif not keeps_one:
             raise ValueError('This model\'s critic keeps no replay. Set replay_buffer to None, or use critic="action_value".')
         elif isinstance(replay, Replay) and (replay.observation_space, replay.action_space) == spaces:
-            replay.resize(self._now("max_replay_bytes"))
+            replay.resize(self._current("max_replay_bytes"))
         else:
             raise ValueError(
                 f"This model cannot use that {type(replay).__name__} as its replay_buffer. It takes another CRPN's, of the "
@@ -287,25 +287,25 @@ class CRPN(PolicyGradient):
         if self.hessian is not None:
             check_second_derivatives(actor, sample)
 
-    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
+    def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:
         parts, rollout = self._parts, data.rollout
-        average = parts.averaging.move_to_latest(actor, rollout.steps, now)
-        move = Move(actor, rollout.steps, now)
-        now = parts.smoothing.skipping_hessian(now)
-        parts.critic.observe(data, actor, now)
-        schedule = parts.critic.schedule(data, actor, now)
-        fit = parts.critic.fit(data, actor, schedule, now)
+        average = parts.averaging.move_to_latest(actor, rollout.steps, settings)
+        move = Move(actor, rollout.steps, settings)
+        settings = parts.smoothing.skipping_hessian(settings)
+        parts.critic.observe(data, actor, settings)
+        schedule = parts.critic.schedule(data, actor, settings)
+        fit = parts.critic.fit(data, actor, schedule, settings)
         if data.replay is not None:
             respect = 1.0 if "log_std_init" in self.policy_kwargs else schedule.prior_skill
             parts.exploration.start(actor, rollout.steps, respect)
-        signal = parts.critic.local_model(data, actor, fit, parts.exploration, now)
+        signal = parts.critic.local_model(data, actor, fit, parts.exploration, settings)
         noise_cost = parts.exploration.observe(signal.noise_cost, schedule.warmth)
-        estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, now)
-        coordinates = parts.norm.coordinates(actor, estimate, now)
-        model, trust = parts.smoothing.model(estimate, coordinates, now)
-        bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, now)
-        now = now if trust else replace(now, hessian=None)
-        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, now)
+        estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, settings)
+        coordinates = parts.norm.coordinates(actor, estimate, settings)
+        model, trust = parts.smoothing.model(estimate, coordinates, settings)
+        bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, settings)
+        settings = settings if trust else replace(settings, hessian=None)
+        proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
         kl = move.take(proposal.step, proposal.kl, bounds.limit, (1 - schedule.prior_skill) ** 2)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)

@@ -100,12 +100,12 @@ class REINFORCE(PolicyGradient):
     def _resolve_recipe(self) -> Recipe:
         return Recipe("monte_carlo", dict(gamma=GAMMA))
 
-    def _update(self, actor: Actor, data: Data, now: Settings) -> Statistics:
+    def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:
         rollout, parts = data.rollout, self._parts
-        move = Move(actor, rollout.steps, now)
-        signal = parts.critic.local_model(data, actor, CriticFit(), parts.exploration, now)
-        estimate = score.estimate(actor, signal, rollout, now)
-        step = -now.learning_rate * estimate.gradient
+        move = Move(actor, rollout.steps, settings)
+        signal = parts.critic.local_model(data, actor, CriticFit(), parts.exploration, settings)
+        estimate = score.estimate(actor, signal, rollout, settings)
+        step = -settings.learning_rate * estimate.gradient
         if (kl := move.meter.after(step)) == math.inf:
             raise NumericalError("the step would make the policy non-finite")
         kl = move.take(step, kl, limit=math.inf)
@@ -113,7 +113,7 @@ class REINFORCE(PolicyGradient):
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(step.norm()),
             approx_kl=kl,
-            learning_rate=now.learning_rate,
+            learning_rate=settings.learning_rate,
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, Coordinates()),
         )

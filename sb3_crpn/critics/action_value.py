@@ -108,10 +108,10 @@ class ActionValueCritic(Part):
         critic.action_model = str(recipe.action_model)
         return critic
 
-    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
-        return generalized_advantages(buffer, policy, self.reward_limit, now)
+    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+        return generalized_advantages(buffer, policy, self.reward_limit, settings)
 
-    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
         rollout, replay, network = data.rollout, data.replay, self.network
         assert replay is not None
         if not self.experience:
@@ -121,20 +121,20 @@ class ActionValueCritic(Part):
         earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(new.rewards)
         if self.reward_limit.has_fallen_from(earlier):
             network.values.forget()
-        if now.normalize_observations or network.extractor is None:
+        if settings.normalize_observations or network.extractor is None:
             network.observations.observe(new.obs, keep_whole=network.extractor is not None)
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
 
         # Left to the fit, the level would creep into the values over hundreds of rounds, and drown their differences
         before = self.level
-        self.level = targets.common_level(self.reward_limit.clip(replay.rewards()), now.gamma, replay.termination_rate())
+        self.level = targets.common_level(replay.summary(self.reward_limit.limit), settings.gamma)
         if not network.values.count:
             network.values.mean.fill_(self.level)
         elif before is not None:
-            network.values.mean += (self.level - before) * (1 - targets.ending(replay.termination_rate()))
+            network.values.mean += (self.level - before) * (1 - replay.summary().ending)
 
-    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
+    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
         replay, skill = data.replay, self.prior_skill
         assert replay is not None
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
@@ -142,38 +142,38 @@ class ActionValueCritic(Part):
         warmth = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
         youth = min(MATURE_STEPS / self.experience, 1.0)
         limit = math.inf
-        if now.target_kl is not None:
+        if settings.target_kl is not None:
             sample = data.rollout.steps[:64]
             with th.no_grad():
                 longest = ACTION_MODELS[self.action_model](actor.policy).max_kl(actor.distribution(sample.obs, sample.actions))
             # A step that ends episodes also cuts short the data that would correct it
-            share = min(max(2 * youth, 0.5), 1.0) * (1 - targets.ending(replay.termination_rate()) / 2)
-            limit = min(now.target_kl * share * warmth, longest * warmth**skill)
-        rate = now.learning_rate * self._signal_share() * youth**0.5
-        return UpdateSchedule(now.gamma, limit, rate, warmth, skill)
+            share = min(max(2 * youth, 0.5), 1.0) * (1 - replay.summary().ending / 2)
+            limit = min(settings.target_kl * share * warmth, longest * warmth**skill)
+        rate = settings.learning_rate * self._signal_share() * youth**0.5
+        return UpdateSchedule(settings.gamma, limit, rate, warmth, skill)
 
     def _signal_share(self) -> float:
         """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, and so averages more."""
         return min(max((1 - self.error) / CLEAR_SHARE, (WARM_UP_STEPS / self.experience) ** 2, 0.1), 1.0)
 
-    def _sampler(self, data: Data, actor: Actor, now: Settings) -> ReplaySampler:
-        return ReplaySampler(data, self.network, ACTION_MODELS[self.action_model](actor.policy), actor, now.rng)
+    def _sampler(self, data: Data, actor: Actor, settings: Settings) -> ReplaySampler:
+        return ReplaySampler(data, self.network, ACTION_MODELS[self.action_model](actor.policy), actor, settings.rng)
 
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
-        rollout, sampler, age_scale = data.rollout, self._sampler(data, actor, now), self._signal_share()
-        n_samples = now.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
-        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), now.batch_size))
-        count = max(n_samples // n_rounds, now.batch_size)
-        n_batches = round(count / now.batch_size)
-        count = max(count // PASSES, now.batch_size)
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
+        rollout, sampler, staleness_weight = data.rollout, self._sampler(data, actor, settings), self._signal_share()
+        n_samples = settings.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
+        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), settings.batch_size))
+        count = max(n_samples // n_rounds, settings.batch_size)
+        n_batches = round(count / settings.batch_size)
+        count = max(count // PASSES, settings.batch_size)
         error = 0.0
         rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
         with portable_kernels(self.network):
             for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                examples, steps = sampler.examples(count, schedule.gamma, now.gae_lambda, self.reward_limit.limit)
-                examples.inputs[:, 0] *= age_scale
+                examples, steps = sampler.examples(count, schedule.gamma, settings.gae_lambda, self.reward_limit.limit)
+                examples.inputs[:, 0] *= staleness_weight
                 order = th.as_tensor(
-                    np.concatenate([now.rng.permutation(steps) for _ in range(min(PASSES, n_batches))]),
+                    np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))]),
                     device=examples.returns.device,
                 )
                 self._follow_scale(examples.returns[order, 0])
@@ -181,7 +181,7 @@ class ActionValueCritic(Part):
                     error = fitting.fit(self.network, self.optimizer, self._standardized(examples), order, own_rates)
         self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
         obs, values = sampler.state_values(sampler.draw_states())
-        fit_values(actor, obs, values, now.learning_rate, epochs=1, size=-(-len(values) // 2))
+        fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
         return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
 
     def _follow_scale(self, returns: th.Tensor) -> None:
@@ -197,12 +197,14 @@ class ActionValueCritic(Part):
             examples.extras[:, 0] = (examples.extras[:, 0] - moments.mean) / moments.std
         return examples._replace(returns=(examples.returns - moments.mean) / moments.std)
 
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
-        sampler = self._sampler(data, actor, now)
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
+        sampler = self._sampler(data, actor, settings)
         steps, distribution, outputs, visits = sampler.states(sampler.draw_states())
-        local = sampler.actions.local_model(outputs, distribution, exploration.targets(self.experience, now), visits, now)
+        local = sampler.actions.local_model(
+            outputs, distribution, exploration.targets(self.experience, settings), visits, settings
+        )
         # Noise is paid for at every step, but not beyond an episode's end
-        horizon = 1 / max(1 - now.gamma, sampler.replay.termination_rate() / 10, 1e-3)
+        horizon = 1 / max(1 - settings.gamma, sampler.replay.summary().termination_rate / 10, 1e-3)
         horizon = min(horizon, COST_HORIZON + sampler.ending * horizon)
         cost = None if local.noise_cost is None else local.noise_cost * horizon
         return Signal(steps, float(data.rollout.steps.weights.std()), local, cost)

@@ -67,17 +67,17 @@ class Critic(Protocol):
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "Critic":
         """One that has learned nothing."""
 
-    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
+    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages in time order, which fill the buffer for callbacks to see. No state changes."""
 
-    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
         """Bring its statistics up to date."""
 
-    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
+    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
         """For this update."""
 
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
         """Train its networks."""
 
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         """Of the cost."""

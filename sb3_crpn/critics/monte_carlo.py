@@ -33,19 +33,19 @@ class MonteCarloCritic(Part):
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "MonteCarloCritic":
         return cls()
 
-    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
-        returns = discounted_sums(buffer.in_time_order("rewards"), now.gamma, buffer.starts(), future=True)
+    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+        returns = discounted_sums(buffer.in_time_order("rewards"), settings.gamma, buffer.starts(), future=True)
         return np.zeros_like(returns), returns
 
-    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
         self.reward_limit = self.reward_limit.after(data.rollout.rewards)
 
-    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
-        return UpdateSchedule(now.gamma, now.target_kl or math.inf, now.learning_rate)
+    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
+        return UpdateSchedule(settings.gamma, settings.target_kl or math.inf, settings.learning_rate)
 
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
         return CriticFit()
 
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         steps, usual = data.rollout.steps, np.abs(data.rollout.rewards).max() <= self.reward_limit.limit
         return Signal(steps, float(steps.weights.std()) if usual else 0.0)

@@ -22,6 +22,7 @@ from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 SEGMENT = 16  # steps that one return may look ahead
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
+MAX_VISITS = 2**18
 N_STATES = 512
 RECENT_STEPS = 2048
 RECENT_SHARE = 0.25
@@ -33,7 +34,7 @@ class _Seen(NamedTuple):
     states: Any
     actions: th.Tensor
     values: th.Tensor
-    traces: th.Tensor
+    corrections: th.Tensor
 
 
 class ReplaySampler:
@@ -44,7 +45,7 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.rollout.rewards))
         self.masked = scaling_of(actor.policy).needs_masks
-        self.ending = targets.ending(self.replay.termination_rate())
+        self.ending = self.replay.summary().ending
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(flat_size(network.space), actions.n_outputs), 2))
@@ -75,11 +76,11 @@ class ReplaySampler:
             known = np.any(self._masks(rows), axis=1)
             masks = self._tensor(np.where(known[:, None], self._masks(rows), as_masks(self.replay.action_space, rows.actions)))
         outputs, distribution = self.network.at(states), self._distribution(obs, actions, masks)
-        values, traces = self.actions.state_values(outputs, distribution, actions, self.ending, self.rng)
+        values, corrections = self.actions.state_values(outputs, distribution, actions, self.ending, self.rng)
         if self.masked and (unknown := ~known & (rows.gaps == 0)).any():
             values = th.where(self._tensor(unknown), outputs(self.actions.encode(actions))[:, -1], values)
         values = rescale(moments.mean, moments.std * (moments.count > 0), values)  # an untrained network adds nothing
-        return _Seen(states, actions, values, traces)
+        return _Seen(states, actions, values, corrections)
 
     def draw_states(self) -> np.ndarray:
         return self.replay.draw(min(N_STATES, self.block), self.rng, self.recent, recent_share=0.5)
@@ -108,11 +109,11 @@ class ReplaySampler:
     def _visits(self, rows: Rows) -> Visits | None:
         if not isinstance(self.network.space, spaces.Discrete):
             return None
-        past = np.flatnonzero(self.replay.rows.gaps)
-        return np.ravel(rows.obs), np.ravel(self.replay.rows.obs[past]), self.replay.rows.actions[past]
+        past = self.replay.at(self.replay.steps(recent=MAX_VISITS))
+        return np.ravel(rows.obs), np.ravel(past.obs), past.actions
 
     @th.no_grad()
-    def examples(self, count: int, gamma: float, trace: float, reward_limit: float) -> tuple[Examples, np.ndarray]:
+    def examples(self, count: int, gamma: float, gae_lambda: float, reward_limit: float) -> tuple[Examples, np.ndarray]:
         """
         About ``count`` steps, and the places of those among the rows. The returns are in the rewards' units, as is a
         state's value if it is the first of the extras.
@@ -123,16 +124,16 @@ class ReplaySampler:
         seen = _Seen(*(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True)))
         rewards, terminated = replay.outcomes(ids)
         goes_on = is_step & ~terminated
-        values, traces = (each.cpu().numpy().astype(float) for each in (seen.values, seen.traces))
+        values, corrections = (each.cpu().numpy().astype(float) for each in (seen.values, seen.corrections))
         rewards = rewards.astype(float).clip(-reward_limit, reward_limit)
-        returns = targets.lambda_returns(rewards, values, gamma * goes_on, trace * traces * is_step)
-        ages = self._tensor((replay.end - 1 - ids[:, None]) / (replay.end - replay.first))
-        extras = seen.values[:, None] if self.actions.n_outputs > 1 else ages[:, :0]
+        returns = targets.lambda_returns(rewards, values, gamma * goes_on, gae_lambda * corrections * is_step)
+        staleness = self._tensor((replay.end - 1 - ids[:, None]) / (replay.end - replay.first))
+        extras = seen.values[:, None] if self.actions.n_outputs > 1 else staleness[:, :0]
         weights = th.ones_like(extras)
         if network.change_head is not None:
             linked = self._tensor(1.0 * goes_on[:, None])
             extras = targets.changes(seen.states, linked, network.directions)
             weights = (linked / extras.shape[1]).expand_as(extras)
-        inputs = th.cat([ages, self.actions.encode(seen.actions)], 1)
+        inputs = th.cat([staleness, self.actions.encode(seen.actions)], 1)
         columns = self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, self._tensor(returns[:, None]), extras, weights), np.flatnonzero(is_step)

@@ -1,36 +1,29 @@
 """What the action-value critic is fitted to. Rows are runs of steps, laid end to end, and all functions are pure."""
 
-import math
-
 import numpy as np
 import torch as th
 
+from sb3_crpn.replay.store import Summary
 from sb3_crpn.rollouts.batch import discounted_sums
 
-ENDING_STEPS = 1000
 SAMPLED_CHANGES = 1024
 MIN_CHANGE = 0.02
 
 
-def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray, traces: np.ndarray) -> np.ndarray:
+def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray, corrections: np.ndarray) -> np.ndarray:
     """
-    Peng's ``G_t = r_t + discount_t (V_t+1 + trace_t+1 (G_t+1 - V_t+1))``. All arrays are (rows,).
-    The discount is 0 in a run's last row, and the trace in a row that is no step.
+    Peng's ``G_t = r_t + discount_t (V_t+1 + c_t+1 (G_t+1 - V_t+1))``. All arrays are (rows,).
+    ``c`` is lambda times any off-policy correction, and 0 in a row that is no step. The discount is 0 in a run's last row.
     """
-    own = rewards + discounts * np.append((1 - traces[1:]) * values[1:], 0.0)
-    return discounted_sums(own, discounts[:-1] * traces[1:], np.zeros(len(own), dtype=bool), future=True)
+    own = rewards + discounts * np.append((1 - corrections[1:]) * values[1:], 0.0)
+    return discounted_sums(own, discounts[:-1] * corrections[1:], np.zeros(len(own), dtype=bool), future=True)
 
 
-def ending(termination_rate: float) -> float:
-    """From 0 to 1, how far episodes end by termination: the chance of one in a long episode."""
-    return 1 - math.exp(-ENDING_STEPS * termination_rate)
-
-
-def common_level(rewards: np.ndarray, gamma: float, termination_rate: float) -> float:
+def common_level(steps: Summary, gamma: float) -> float:
     """What the mean reward is worth for the rest of an episode (Naik et al., 2024), if it stands out from their spread."""
-    mean, variance = float(rewards.mean()), float(rewards.var())
-    offset = mean**3 / (mean**2 + 4 * variance) if mean else 0.0
-    return offset / max(1 - gamma * (1 - termination_rate), 1 / len(rewards))
+    mean = steps.mean_reward
+    offset = mean**3 / (mean**2 + 4 * steps.reward_variance) if mean**2 else 0.0
+    return offset / max(1 - gamma * (1 - steps.termination_rate), 1 / steps.size)
 
 
 def changes(features: th.Tensor, goes_on: th.Tensor, directions: th.Tensor) -> th.Tensor:

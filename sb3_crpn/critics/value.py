@@ -55,28 +55,28 @@ class ValueCritic(Part):
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ValueCritic":
         return cls()
 
-    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, now: Settings) -> tuple[np.ndarray, np.ndarray]:
-        return generalized_advantages(buffer, policy, self.reward_limit, now)
+    def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+        return generalized_advantages(buffer, policy, self.reward_limit, settings)
 
-    def observe(self, data: Data, actor: Actor, now: Settings) -> None:
+    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
         """Its statistics are those of its targets, and move with the fit."""
 
-    def schedule(self, data: Data, actor: Actor, now: Settings) -> UpdateSchedule:
-        return UpdateSchedule(now.gamma, now.target_kl or math.inf, now.learning_rate)
+    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
+        return UpdateSchedule(settings.gamma, settings.target_kl or math.inf, settings.learning_rate)
 
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, now: Settings) -> CriticFit:
+    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
         policy, rollout, steps = actor.policy, data.rollout, data.rollout.steps
         earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(rollout.rewards)
-        before = critic_terms(policy, rollout.values.astype(float), steps.starts, rollout.cut_offs, now)
-        targets = critic_targets(rollout, schedule.gamma, now.gae_lambda)
-        loss = fit_values(actor, steps.obs, targets, schedule.learning_rate, now.n_critic_updates, now.batch_size)
-        after = critic_terms(policy, predicted_values(policy, steps.obs), steps.starts, rollout.cut_offs, now)
+        before = critic_terms(policy, rollout.values.astype(float), steps.starts, rollout.cut_offs, settings)
+        targets = critic_targets(rollout, schedule.gamma, settings.gae_lambda)
+        loss = fit_values(actor, steps.obs, targets, schedule.learning_rate, settings.n_critic_updates, settings.batch_size)
+        after = critic_terms(policy, predicted_values(policy, steps.obs), steps.starts, rollout.cut_offs, settings)
         if self.reward_limit.has_fallen_from(earlier):
             scaling_of(policy).values.forget()
         # The old critic has not seen this batch's states, and the new one has fitted some of its noise: use their mean
         return CriticFit(loss, explained_variance(rollout.values.astype(float), targets.astype(float)), (after - before) / 2)
 
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, now: Settings) -> Signal:
+    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         steps = data.rollout.steps
         return Signal(replace(steps, weights=steps.weights - fit.revision), float(steps.weights.std()))
 

@@ -26,13 +26,15 @@ MAX_KEPT_FEATURES = 2**26
 
 
 def generalized_advantages(
-    buffer: Buffer, policy: ActorCriticPolicy, reward_limit: RewardLimit, now: Settings
+    buffer: Buffer, policy: ActorCriticPolicy, reward_limit: RewardLimit, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values and advantages, in time order."""
     values = in_time_order(predicted_values(policy, buffer.as_stored().obs).reshape(buffer.values.shape))
     rewards, starts = buffer.in_time_order("rewards"), buffer.starts()
-    from_rewards = discounted_sums(reward_limit.after(rewards).clip(rewards), now.gamma * now.gae_lambda, starts, future=True)
-    return values, from_rewards + critic_terms(policy, values, starts, buffer.cut_offs(), now)
+    from_rewards = discounted_sums(
+        reward_limit.after(rewards).clip(rewards), settings.gamma * settings.gae_lambda, starts, future=True
+    )
+    return values, from_rewards + critic_terms(policy, values, starts, buffer.cut_offs(), settings)
 
 
 def _knows_nothing(policy: ActorCriticPolicy) -> bool:
@@ -49,12 +51,12 @@ def predicted_values(policy: ActorCriticPolicy, obs: PyTorchObs) -> np.ndarray:
 
 
 def critic_terms(
-    policy: ActorCriticPolicy, values: np.ndarray, starts: np.ndarray, cut_offs: CutOffs, now: Settings
+    policy: ActorCriticPolicy, values: np.ndarray, starts: np.ndarray, cut_offs: CutOffs, settings: Settings
 ) -> np.ndarray:
     """What the critic adds to the generalized advantages."""
     following = np.append(values[1:] * ~starts[1:], 0.0)
     following[cut_offs.places] = predicted_values(policy, cut_offs.obs)
-    return discounted_sums(now.gamma * following - values, now.gamma * now.gae_lambda, starts, future=True)
+    return discounted_sums(settings.gamma * following - values, settings.gamma * settings.gae_lambda, starts, future=True)
 
 
 @th.no_grad()

@@ -22,7 +22,7 @@ PROBE_EVERY = 8  # its trust changes slowly, and measuring it costs as much as a
 ACCURACY = Accuracy(tolerance=0.1, max_products=2)  # its products pass through the critic, which is no more exact than this
 
 
-def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
+def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings) -> Estimate:
     assert signal.local is not None
     steps, size, local = signal.steps, len(signal.steps), signal.local
     in_first = (th.arange(size, device=local.slopes.device) < size // 2).view(-1, *[1] * (local.slopes.ndim - 1))
@@ -40,7 +40,7 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> E
         # J v is the derivative of v . J^T u in u
         return pull_back(local.curvature(th.autograd.grad(*linear_map(), vector, retain_graph=True)[0]), rows)
 
-    halves, curved, share = (in_first, ~in_first), now.hessian is not None, size // 2 / size
+    halves, curved, share = (in_first, ~in_first), settings.hessian is not None, size // 2 / size
     terms = [pull_back(local.slopes, rows) for rows in halves]
     return Estimate(
         terms[0] + terms[1],

@@ -23,23 +23,23 @@ TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of
 MAX_PRODUCTS, MAX_COSTLY_PRODUCTS = 100, 3
 
 
-def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> Estimate:
+def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings) -> Estimate:
     def size(batch: Batch) -> int:
         """What sums are divided by: episodes, as in the paper, or steps if the weights have lost their unit."""
-        return len(batch) if now.normalize_advantage is True else batch.n_episodes
+        return len(batch) if settings.normalize_advantage is True else batch.n_episodes
 
     batch, quota = signal.steps, rollout.quota
-    if now.normalize_advantage:
-        batch = standardize(batch, per_episode=now.normalize_advantage == "episode")
-    if now.discount_from_start:  # Theorem 1's weights, sum_h gamma^h c_h, from those discounted from their own step
-        batch = replace(batch, weights=batch.weights * now.gamma**rollout.ages)
+    if settings.normalize_advantage:
+        batch = standardize(batch, per_episode=settings.normalize_advantage == "episode")
+    if settings.discount_from_start:  # Theorem 1's weights, sum_h gamma^h c_h, from those discounted from their own step
+        batch = replace(batch, weights=batch.weights * settings.gamma**rollout.ages)
     for_gradient = for_hessian = batch
     if quota.n_episodes and quota.n_hessian_episodes:
         for_gradient, for_hessian = map(batch.sample_episodes, (quota.n_episodes, quota.n_hessian_episodes))
 
-    causal = partial(derivatives.causal_coefficients, trace=now.hessian_trace)
-    coefficients = derivatives.paper_coefficients if now.hessian == "paper" else causal
-    parts = [] if now.hessian is None else for_hessian.halves() if now.shrink_hessian else [for_hessian]
+    causal = partial(derivatives.causal_coefficients, trace=settings.hessian_trace)
+    coefficients = derivatives.paper_coefficients if settings.hessian == "paper" else causal
+    parts = [] if settings.hessian is None else for_hessian.halves() if settings.shrink_hessian else [for_hessian]
     sums = [derivatives.SampledHessian(actor, part, coefficients) for part in parts]
     halves = for_gradient.halves()
     shared = [each.gradient() for each in sums] if for_hessian is for_gradient else []
@@ -48,8 +48,8 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> E
     if len(terms) < len(halves):
         terms = [first := derivatives.policy_gradient(actor, halves[0]), total - first]
     error = sampling_error([term / size(for_gradient) for term in terms], len(halves[0]) / len(for_gradient))
-    if now.ent_coef:
-        total = total - now.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
+    if settings.ent_coef:
+        total = total - settings.ent_coef * derivatives.entropy_gradient(actor, for_gradient)
     share = size(parts[0]) / sum(map(size, parts)) if parts else 1.0
     return Estimate(
         total / size(for_gradient),
@@ -58,7 +58,7 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, now: Settings) -> E
         [partial(_mean, [each], size(for_hessian)) for each in sums],
         share,
         IMAGE_DAMPING if has_images(actor.policy.observation_space) else DAMPING,
-        Accuracy(TOLERANCE, MAX_COSTLY_PRODUCTS if now.costly_products else MAX_PRODUCTS),
+        Accuracy(TOLERANCE, MAX_COSTLY_PRODUCTS if settings.costly_products else MAX_PRODUCTS),
         error,
     )
 

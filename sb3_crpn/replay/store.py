@@ -1,5 +1,6 @@
 """Past steps, in the order of time and then of environment, each linked to what followed it in its episode."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,10 @@ from gymnasium import spaces
 from sb3_crpn.policies.shapes import choice_sizes, parts_of
 from sb3_crpn.rollouts.batch import leaves, map_obs
 
-MIN_ROWS = 64
+MIN_ROWS = 16
 FIRST_ROWS = 1024  # about as many as are allocated at first
+LONG_EPISODE = 1000
+BLOCK = 2**14  # rows whose totals are kept together
 
 
 class Rows(NamedTuple):
@@ -37,6 +40,21 @@ class Rows(NamedTuple):
 
     def arrays(self) -> list[np.ndarray]:
         return [array for field in self if field is not None for array in leaves(field)]
+
+
+class Summary(NamedTuple):
+    """Of all steps: their number, the share that are terminations, how many pay anything, and the rewards' moments."""
+
+    size: int
+    termination_rate: float
+    n_rewards: int
+    mean_reward: float
+    reward_variance: float
+
+    @property
+    def ending(self) -> float:
+        """From 0 to 1, how far episodes end by termination: the chance of one in a long episode."""
+        return 1 - math.exp(-LONG_EPISODE * self.termination_rate)
 
 
 class Steps(NamedTuple):
@@ -101,17 +119,19 @@ class Store:
         self.rows, self.first = Rows(*fields)._replace(masks=None if kept.masks is None else kept.masks.copy()), 0
         #: For the played and the added steps, the row at which each environment stands, or -1 between episodes
         self._standing: dict[bool, np.ndarray] = {}
+        #: For each limit of the rewards that is in use, the totals of those blocks that have not changed since
+        self._totals: dict[float, dict[int, list[Any]]] = {}
 
     def reset(self) -> None:
         """Forget everything, as after a change of task."""
-        self.rows.gaps[:], self.first = 0, self.end
+        self.rows.gaps[:], self.first, self._totals = 0, self.end, {}
 
     def forget_played(self) -> None:
-        self.rows.gaps[self.rows.played] = 0
+        self.rows.gaps[self.rows.played], self._totals = 0, {}
 
     def size(self) -> int:
         """The number of steps."""
-        return int(np.count_nonzero(self.rows.gaps))
+        return self.summary().size
 
     def _places(self, ids: np.ndarray) -> np.ndarray:
         return ids % self.capacity
@@ -140,17 +160,25 @@ class Store:
         """Those steps' rewards, and whether each is a termination."""
         return self.rows.rewards[self._places(ids)], self.rows.terminated[self._places(ids)]
 
-    def rewards(self) -> np.ndarray:
-        """Of all steps, in no order."""
-        return self.rows.rewards[self.rows.gaps > 0]
-
-    def termination_rate(self) -> float:
-        """The share of the steps that end their episode for good."""
-        return int(np.count_nonzero(self.rows.terminated & (self.rows.gaps > 0))) / max(self.size(), 1)
+    def summary(self, reward_limit: float = math.inf) -> Summary:
+        """Only the blocks that have changed are read, so this stays cheap however long the run."""
+        self._totals = {limit: self._totals.get(limit, {}) for limit in (math.inf, reward_limit, *list(self._totals)[1:2])}
+        known = self._totals[reward_limit]
+        for block in set(range(-(-min(self.end, self.capacity) // BLOCK))) - known.keys():
+            part = slice(block * BLOCK, (block + 1) * BLOCK)
+            is_step = self.rows.gaps[part] > 0
+            rewards = self.rows.rewards[part][is_step].astype(float).clip(-reward_limit, reward_limit)
+            mean = rewards.sum() / max(len(rewards), 1)
+            counts = len(rewards), self.rows.terminated[part][is_step].sum(), np.count_nonzero(rewards)
+            known[block] = [*counts, mean, np.square(rewards - mean).sum()]
+        sizes, terminations, n_rewards, means, scatters = np.reshape([known[block] for block in sorted(known)], (-1, 5)).T
+        size = max(sizes.sum(), 1)
+        mean = sizes @ means / size
+        variance = (scatters.sum() + sizes @ np.square(means - mean)) / size
+        return Summary(int(sizes.sum()), float(terminations.sum() / size), int(n_rewards.sum()), float(mean), float(variance))
 
     def set_rewards(self, ids: np.ndarray, rewards: np.ndarray) -> None:
-        kept = (ids >= self.first) & (ids < self.end)
-        self.rows.rewards[self._places(ids[kept])] = rewards[kept]
+        self._write(ids, ids < self.end, rewards=rewards)
 
     def standing(self, played: bool, count: int) -> np.ndarray:
         """The row at which each of ``count`` environments stands in mid-episode, or else -1."""
@@ -196,6 +224,9 @@ class Store:
         """Into those ``wanted`` rows that the ring has."""
         kept = wanted & (ids >= self.first)
         places = self._places(ids[kept])
+        for block in set((places // BLOCK).tolist()):
+            for known in self._totals.values():
+                known.pop(block, None)
 
         def write(target: np.ndarray, values: Any) -> None:
             target[places] = values[kept].reshape(-1, *target.shape[1:]) if isinstance(values, np.ndarray) else values

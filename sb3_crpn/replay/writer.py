@@ -57,3 +57,4 @@ class Writer:
         if len(rewards):
             ids, before, units = (np.array(each[: len(rewards)]) for each in (self._ids, self._rewards, self._units))
             self.replay.set_rewards(ids[rewards != before], (rewards * units)[rewards != before])
+            self._rewards[: len(rewards)] = rewards.copy()

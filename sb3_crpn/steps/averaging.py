@@ -15,7 +15,8 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.divergence import KLMeter
 
-EARLY_UPDATES = 6  # the newest result's share is at least this over their number, so that the first ones are soon forgotten
+# The newest result's share is at least a power of this over their number, since early results are soon out of date
+EARLY_UPDATES, EARLY_POWER = 6, 0.8
 MAX_TRIES = 6
 
 
@@ -41,25 +42,27 @@ class Averaging(Part):
     anchor: th.Tensor | None = None
     count: int = 0
 
-    def _share(self, now: Settings) -> float:
+    def _share(self, settings: Settings) -> float:
         """The next result's. A test of stationarity must be of the policy that the user gets."""
-        return max(1 - now.averaging, EARLY_UPDATES / (self.count + 1)) if now.epsilon is None else 1.0
+        return (
+            max(1 - settings.averaging, (EARLY_UPDATES / (self.count + 1)) ** EARLY_POWER) if settings.epsilon is None else 1.0
+        )
 
     def _lead(self, actor: Actor) -> th.Tensor:
         theta = actor.vector()
         pieces = (each.split(actor.sizes) for each in (stored_or(self.lead, 0 * theta), stored_or(self.anchor, theta), theta))
         return th.cat([lead * th.equal(anchor, own) for lead, anchor, own in zip(*pieces, strict=True)])
 
-    def has_lead(self, now: Settings) -> bool:
-        return self.lead is not None and self._share(now) < 1
+    def has_lead(self, settings: Settings) -> bool:
+        return self.lead is not None and self._share(settings) < 1
 
     def latest_weights(self, actor: Actor) -> dict[nn.Parameter, th.Tensor]:
         """Those of the last result."""
         return actor.plus(self._lead(actor))
 
-    def move_to_latest(self, actor: Actor, steps: Batch, now: Settings) -> Average | None:
+    def move_to_latest(self, actor: Actor, steps: Batch, settings: Settings) -> Average | None:
         """Put the policy at the last result. None means that this update's result is to stand as it is."""
-        share, lead = self._share(now), self._lead(actor)
+        share, lead = self._share(settings), self._lead(actor)
         self.lead, self.anchor, self.count = None, None, self.count + 1
         if share >= 1:
             return None

@@ -79,7 +79,7 @@ class _KroneckerCoordinates(Coordinates):
 class Norm(Protocol):
     """A ``Part`` that is built without arguments."""
 
-    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
+    def coordinates(self, actor: Actor, estimate: Estimate, settings: Settings) -> Coordinates:
         """For one update."""
 
 
@@ -89,7 +89,7 @@ class EuclideanNorm(Part):
 
     KIND = "euclidean"
 
-    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
+    def coordinates(self, actor: Actor, estimate: Estimate, settings: Settings) -> Coordinates:
         return Coordinates()
 
 
@@ -108,9 +108,9 @@ class FisherNorm(Part):
 
     factors: dict[str, th.Tensor] = field(default_factory=dict)
 
-    def coordinates(self, actor: Actor, estimate: Estimate, now: Settings) -> Coordinates:
+    def coordinates(self, actor: Actor, estimate: Estimate, settings: Settings) -> Coordinates:
         def average(name: str, factor: th.Tensor) -> th.Tensor:
-            self.factors[name] = moving_average(self.factors.get(name), factor, now.momentum)
+            self.factors[name] = moving_average(self.factors.get(name), factor, settings.momentum)
             return self.factors[name]
 
         positions = th.arange(sum(actor.sizes), device=actor.policy.device).split(actor.sizes)
@@ -118,7 +118,7 @@ class FisherNorm(Part):
             parameter: index.view_as(parameter) for parameter, index in zip(actor.parameters, positions, strict=True)
         }
         eigenvalues, blocks, states, damping = actor.vector(), [], estimate.states, estimate.damping
-        log_prob, factors = _kronecker_factors(actor, states.sample_steps(states.chunk_size, now.rng))
+        log_prob, factors = _kronecker_factors(actor, states.sample_steps(states.chunk_size, settings.rng))
         for name, (layer, *pair) in factors.items():
             if layer.weight not in remaining:  # tied to an earlier layer's
                 continue

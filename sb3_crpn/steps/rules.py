@@ -66,36 +66,47 @@ class CubicRule(Part):
     pace: Pace = field(default_factory=Pace)
 
     def bounds(
-        self, gradient: th.Tensor, coordinates: Coordinates, limit: float, spread: float, spent: float, now: Settings
+        self, gradient: th.Tensor, coordinates: Coordinates, limit: float, spread: float, spent: float, settings: Settings
     ) -> Bounds:
         """
         :param limit: The schedule's
         :param spread: The advantages'
         :param spent: The divergence that the update has already caused. A lowered limit still leaves as much again.
         """
-        floor = now.alpha
+        floor = settings.alpha
         if limit == math.inf:
             return Bounds(floor, limit)
-        if now.adaptive_kl:
-            floor *= self.pace.caution(spread) if now.normalize_advantage else 1.0
+        if settings.adaptive_kl:
+            floor *= self.pace.caution(spread) if settings.normalize_advantage else 1.0
             limit *= self.pace.adapt(gradient, coordinates)
         return Bounds(floor, max(limit, 2 * spent))
 
     def propose(
-        self, model: CubicModel, coordinates: Coordinates, bounds: Bounds, meter: KLMeter, accuracy: Accuracy, now: Settings
+        self,
+        model: CubicModel,
+        coordinates: Coordinates,
+        bounds: Bounds,
+        meter: KLMeter,
+        accuracy: Accuracy,
+        settings: Settings,
     ) -> Proposal:
         proposal = self._solve(
-            model, self._solver(model, accuracy, now), lambda solve: self._search(solve, coordinates, bounds, meter), now
+            model,
+            self._solver(model, accuracy, settings),
+            lambda solve: self._search(solve, coordinates, bounds, meter),
+            settings,
         )
-        if now.adaptive_kl and now.target_kl is not None:
+        if settings.adaptive_kl and settings.target_kl is not None:
             self.pace.remember(proposal.step, float(proposal.solution.step.norm()))
         return proposal
 
-    def _solver(self, model: CubicModel, accuracy: Accuracy, now: Settings) -> CubicSolver:
-        large = now.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
-        return _lanczos(accuracy, now) if large else get_solver(now.solver)
+    def _solver(self, model: CubicModel, accuracy: Accuracy, settings: Settings) -> CubicSolver:
+        large = settings.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
+        return _lanczos(accuracy, settings) if large else get_solver(settings.solver)
 
-    def _solve(self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
+    def _solve(
+        self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], settings: Settings
+    ) -> Proposal:
         return search(partial(solver.solve, model))
 
     def _search(self, solve: Solve, coordinates: Coordinates, bounds: Bounds, meter: KLMeter) -> Proposal:
@@ -123,27 +134,29 @@ class CubicRule(Part):
 class BudgetedRule(CubicRule):
     """Algorithm 2's: a cheap solve, and an accurate one if that promises too little."""
 
-    def _solver(self, model: CubicModel, accuracy: Accuracy, now: Settings) -> CubicSolver:
-        if now.solver in ("auto", "lanczos"):
-            return _lanczos(accuracy._replace(max_products=now.max_products), now)
-        if now.solver == "gradient_descent" and now.epsilon is not None:
-            return GradientDescentSolver(epsilon=now.epsilon)
-        return get_solver(now.solver)
+    def _solver(self, model: CubicModel, accuracy: Accuracy, settings: Settings) -> CubicSolver:
+        if settings.solver in ("auto", "lanczos"):
+            return _lanczos(accuracy._replace(max_products=settings.max_products), settings)
+        if settings.solver == "gradient_descent" and settings.epsilon is not None:
+            return GradientDescentSolver(epsilon=settings.epsilon)
+        return get_solver(settings.solver)
 
-    def _solve(self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], now: Settings) -> Proposal:
-        proposal = super()._solve(model, solver, search, now)
-        if now.epsilon is None or not _promises_little(proposal, now.epsilon):
+    def _solve(
+        self, model: CubicModel, solver: CubicSolver, search: Callable[[Solve], Proposal], settings: Settings
+    ) -> Proposal:
+        proposal = super()._solve(model, solver, search, settings)
+        if settings.epsilon is None or not _promises_little(proposal, settings.epsilon):
             return proposal
         if isinstance(solver, GradientDescentSolver):
             return replace(search(partial(solver.solve_final, model)), stationary=True)
         # A small budget can miss negative curvature, so the accurate solve must agree
         proposal = search(partial(LanczosSolver().solve, model))
-        return replace(proposal, stationary=_promises_little(proposal, now.epsilon))
+        return replace(proposal, stationary=_promises_little(proposal, settings.epsilon))
 
 
-def _lanczos(accuracy: Accuracy, now: Settings) -> CubicSolver:
+def _lanczos(accuracy: Accuracy, settings: Settings) -> CubicSolver:
     """With no Hessian, a network for images is spared the Krylov bases, which would double the memory that it takes."""
-    flat = now.costly_products and now.hessian is None
+    flat = settings.costly_products and settings.hessian is None
     return FlatSolver() if flat else LanczosSolver(accuracy.max_products, accuracy.tolerance)
 
 

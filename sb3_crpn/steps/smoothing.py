@@ -36,32 +36,34 @@ class Smoothing(Part):
     def trust(self) -> float:
         return min(max(self.signal / self.total, 0.0), 1.0) if self.total else 0.0
 
-    def _not_worthwhile(self, now: Settings) -> bool:
-        return now.costly_products and now.shrink_hessian and now.epsilon is None and self.trust < WORTHWHILE_TRUST
+    def _not_worthwhile(self, settings: Settings) -> bool:
+        return (
+            settings.costly_products and settings.shrink_hessian and settings.epsilon is None and self.trust < WORTHWHILE_TRUST
+        )
 
-    def skipping_hessian(self, now: Settings) -> Settings:
+    def skipping_hessian(self, settings: Settings) -> Settings:
         """Where products are costly and the trust is low, the Hessian is only measured, and only now and then."""
-        if self._not_worthwhile(now):
+        if self._not_worthwhile(settings):
             self.idle = (self.idle + 1) % PROBE_EVERY
-            return replace(now, hessian=None) if self.idle else now
-        return now
+            return replace(settings, hessian=None) if self.idle else settings
+        return settings
 
-    def model(self, estimate: Estimate, coordinates: Coordinates, now: Settings) -> tuple[CubicModel, float]:
+    def model(self, estimate: Estimate, coordinates: Coordinates, settings: Settings) -> tuple[CubicModel, float]:
         """The model in ``coordinates``, and the factor by which its Hessian is shrunk."""
 
         def product(operator: Operator, factor: float, vector: th.Tensor) -> th.Tensor:
             return coordinates.to_gradient(operator(coordinates.to_step(vector))) * factor
 
         trust = float(estimate.hessian is not None)
-        if trust and now.shrink_hessian and 0 < self.idle < estimate.probe_every:
+        if trust and settings.shrink_hessian and 0 < self.idle < estimate.probe_every:
             trust, self.idle = self.trust, (self.idle + 1) % estimate.probe_every
-        elif trust and now.shrink_hessian:
+        elif trust and settings.shrink_hessian:
             self.idle = 1 % estimate.probe_every
             heading = coordinates.to_gradient(stored_or(self.gradient, default=th.randn_like(estimate.gradient)))
             halves = [partial(product, half, 1.0) for half in estimate.halves]
             trust = self._trust(halves, estimate.share, probes=[heading, coordinates.noise(heading)])
-            trust *= not self._not_worthwhile(now)
-        self.gradient = moving_average(self.gradient, estimate.gradient, now.momentum)
+            trust *= not self._not_worthwhile(settings)
+        self.gradient = moving_average(self.gradient, estimate.gradient, settings.momentum)
         hessian = partial(product, estimate.hessian, trust) if estimate.hessian and trust else th.zeros_like
         return CubicModel(coordinates.to_gradient(self.gradient), hessian), trust
 

@@ -27,11 +27,11 @@ class Move:
     :ivar spent: Its reading before the step
     """
 
-    def __init__(self, actor: Actor, steps: Batch, now: Settings):
+    def __init__(self, actor: Actor, steps: Batch, settings: Settings):
         self.actor, self.steps, self.meter, self.spent = actor, steps, KLMeter(actor, steps), 0.0
-        self._follows = now.normalize_observations and len(scaling_of(actor.policy).observations) > 0
+        self._follows = settings.normalize_observations and len(scaling_of(actor.policy).observations) > 0
         if self._follows and _observe(actor.policy, steps):
-            self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, now.target_kl or math.inf) / 2)
+            self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, settings.target_kl or math.inf) / 2)
 
     def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""

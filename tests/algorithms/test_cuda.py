@@ -38,6 +38,7 @@ def test_one_batch_gives_the_same_step_on_both_devices(algorithm, action_space, 
         model.set_logger(source.logger)
         model.rollout_buffer = copy.deepcopy(source.rollout_buffer)
         model.rollout_buffer.device = model.device
+        model.replay_buffer = copy.deepcopy(source.replay_buffer)
         before = actor_vector(model)
         model.train()
         steps.append((actor_vector(model) - before).cpu())

@@ -134,7 +134,7 @@ def test_demonstrations_teach_a_masked_model(with_masks):
             following, reward, done, *_ = env.step(action)
             model.replay_buffer.add(obs, following, action, reward, done, [{}], *[env.action_masks()] * with_masks)
             obs = following
-    picks = model.learn(4096).predict(np.eye(11)[:10], deterministic=True, action_masks=[env.action_masks()] * 10)[0]
+    picks = model.learn(3072).predict(np.eye(11)[:10], deterministic=True, action_masks=[env.action_masks()] * 10)[0]
     assert tuple(picks) == env.code
 
 

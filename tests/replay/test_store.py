@@ -34,6 +34,26 @@ def test_it_keeps_the_latest_steps_and_what_followed_each(lengths, n_envs, end_c
     assert (next_obs - rows.obs == [0, 0, 1]).all() and (rows.rewards == rows.obs.sum(1)).all()
 
 
+def test_its_summary_follows_each_change(monkeypatch):
+    monkeypatch.setattr("sb3_crpn.replay.store.BLOCK", 16)
+    store, ones = filled([30, 30], 3, 0.2, 4000)[0], np.ones((7, 3))
+    for change in (
+        lambda: store.append(
+            Steps(*[np.zeros((7, 3, 3))] * 2, ones[..., None], ones, ones < 0, ones > 0, None), ones[0] < 0, False
+        ),
+        lambda: store.set_rewards(store.steps()[::9], -1.0 * store.steps()[::9]),
+        store.forget_played,
+    ):
+        for limit in (np.inf, 5.0):
+            store.summary(limit)
+        change()
+        for limit in (np.inf, 5.0):
+            rows = store.at(store.steps())
+            rewards = rows.rewards.astype(float).clip(-limit, limit)
+            expected = len(rewards), rows.terminated.mean(), np.count_nonzero(rewards), rewards.mean(), rewards.var()
+            np.testing.assert_allclose(store.summary(limit), expected)
+
+
 def test_every_step_is_as_likely_to_be_in_a_segment_and_segments_run_across_rollouts():
     store, rng, counts = filled([8] * 12, 4, 0.05, 2**20)[0], np.random.default_rng(0), 0
     for _ in range(400):

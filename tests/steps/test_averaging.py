@@ -25,7 +25,7 @@ def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(m
     model.learn(16 * 16)
     average = results[0]
     for count, result in enumerate(results, start=1):
-        average = average.lerp(result, min(max(0.5, 6 / count), 1))
+        average = average.lerp(result, min(max(0.5, (6 / count) ** 0.8), 1))
     assert th.allclose(th.stack(starts[1:]), th.stack(results[:-1]), atol=1e-6)
     assert th.allclose(actor_vector(model), average, atol=1e-6) and not th.allclose(average, results[-1], atol=1e-3)
 
