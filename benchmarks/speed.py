@@ -55,7 +55,7 @@ def measure(task: str, agents: list[str]) -> dict[str, Counter[str]]:
 def with_threads(task: str, threads: int) -> float:
     """The defaults' time on the wall clock with that many of torch's threads, over that with one."""
     model, seconds = make_agent("CRPN", task, make_vec_env(partial(tasks.make, task)), 0).learn(TURN), [0.0, 0.0]
-    for index in [0, 1] * 4 * TURNS:
+    for index in [0, 1] * 2 * TURNS:
         th.set_num_threads(threads if index else 1)
         start = time.perf_counter()
         model.learn(TURN // 4, reset_num_timesteps=False)
@@ -68,18 +68,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--agents", nargs="+", default=[*AGENTS, *PEERS])
-    args = parser.parse_args()
-    threads = th.get_num_threads()
+    parser.add_argument("--threads", action="store_true", help="instead, compare torch's default threads with one")
+    args, threads = parser.parse_args(), th.get_num_threads()
     th.set_num_threads(1)
     warnings.simplefilter("ignore")
-    rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step", f"{threads} threads over one"]]
+    if args.threads:
+        rows = [[task, f"{with_threads(task, threads):.2f}"] for task in args.tasks]
+        return print(table([["Task", f"{threads} threads over one"], *rows]))
+    rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step"]]
     for task in args.tasks:
         seconds = measure(task, ["Stock PPO", *args.agents])
         ppo, first = seconds["Stock PPO"]["learn"], seconds[args.agents[0]]
         shares = [first[name] / first["learn"] for name in ("collect_rollouts", "fit")]
         split = ", ".join(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])
         ratios = [f"{seconds[agent]['learn'] / ppo:.2f}" if agent in seconds else "" for agent in args.agents]
-        rows.append([task, f"{ppo * 1e3:.2f}", *ratios, split, f"{with_threads(task, threads):.2f}"])
+        rows.append([task, f"{ppo * 1e3:.2f}", *ratios, split])
     print(table(rows))
 
 

@@ -1,7 +1,7 @@
 """The action-value critic: ``Q(s, a)``, fitted to lambda-returns from the replay."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -59,6 +59,7 @@ class ActionValueCritic(Part):
     Peng's Q(lambda), with one network and no target network. It also teaches the policy's value network what it
     knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
 
+    :param action_model: A key of ``ACTION_MODELS``
     :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
     :param experience: The steps that it has been shown, whether or not the replay still has them
     :param error: A running median of its squared error in standardized units. A sudden rise is news, not noise.
@@ -67,6 +68,7 @@ class ActionValueCritic(Part):
 
     KEEPS_REPLAY: ClassVar[bool] = True
 
+    action_model: InitVar[str]
     network: QNetwork
     optimizer: Soap
     reward_limit: RewardLimit = field(default_factory=RewardLimit)
@@ -75,13 +77,13 @@ class ActionValueCritic(Part):
     error: float = 1.0
     level: float | None = None
 
-    def __post_init__(self) -> None:
-        self.action_model = ""
+    def __post_init__(self, action_model: str) -> None:
+        self._action_model = action_model
 
     @property
     def kind(self) -> str:
         own = "" if self.network.extractor is None else ", own extractor"
-        return f"{self.action_model} action values, layers {self.network.layers}{own}"
+        return f"{self._action_model} action values, layers {self.network.layers}{own}"
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
@@ -104,9 +106,8 @@ class ActionValueCritic(Part):
         actions = ACTION_MODELS[str(recipe.action_model)](policy)
         extractor = policy.make_features_extractor() if recipe.critic_extractor else None
         network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions.n_inputs, actions.n_outputs)
-        critic = cls(network.to(policy.device), Soap(network, one_hot=[network.first] * network.looks_up))
-        critic.action_model = str(recipe.action_model)
-        return critic
+        network.to(policy.device)
+        return cls(str(recipe.action_model), network, Soap(network, one_hot=[network.first] * network.looks_up))
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         return generalized_advantages(buffer, policy, self.reward_limit, settings)
@@ -145,7 +146,9 @@ class ActionValueCritic(Part):
         if settings.target_kl is not None:
             sample = data.rollout.steps[:64]
             with th.no_grad():
-                longest = ACTION_MODELS[self.action_model](actor.policy).max_kl(actor.distribution(sample.obs, sample.actions))
+                longest = ACTION_MODELS[self._action_model](actor.policy).max_kl(
+                    actor.distribution(sample.obs, sample.actions)
+                )
             # A step that ends episodes also cuts short the data that would correct it
             share = min(max(2 * youth, 0.5), 1.0) * (1 - replay.summary().ending / 2)
             limit = min(settings.target_kl * share * warmth, longest * warmth**skill)
@@ -157,45 +160,39 @@ class ActionValueCritic(Part):
         return min(max((1 - self.error) / CLEAR_SHARE, (WARM_UP_STEPS / self.experience) ** 2, 0.1), 1.0)
 
     def _sampler(self, data: Data, actor: Actor, settings: Settings) -> ReplaySampler:
-        return ReplaySampler(data, self.network, ACTION_MODELS[self.action_model](actor.policy), actor, settings.rng)
+        return ReplaySampler(data, self.network, ACTION_MODELS[self._action_model](actor.policy), actor, settings.rng)
 
     def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
-        rollout, sampler, staleness_weight = data.rollout, self._sampler(data, actor, settings), self._signal_share()
+        rollout, sampler, error = data.rollout, self._sampler(data, actor, settings), 0.0
         n_samples = settings.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
         n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), settings.batch_size))
-        count = max(n_samples // n_rounds, settings.batch_size)
-        n_batches = round(count / settings.batch_size)
-        count = max(count // PASSES, settings.batch_size)
-        error = 0.0
+        per_round = max(n_samples // n_rounds, settings.batch_size)
+        n_batches, n_examples = round(per_round / settings.batch_size), max(per_round // PASSES, settings.batch_size)
         rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
         with portable_kernels(self.network):
             for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                examples, steps = sampler.examples(count, schedule.gamma, settings.gae_lambda, self.reward_limit.limit)
-                examples.inputs[:, 0] *= staleness_weight
-                order = th.as_tensor(
-                    np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))]),
-                    device=examples.returns.device,
-                )
-                self._follow_scale(examples.returns[order, 0])
-                if self.network.values.std > 0:
-                    error = fitting.fit(self.network, self.optimizer, self._standardized(examples), order, own_rates)
+                examples, steps = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, self.reward_limit.limit)
+                order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
+                error = self._fit_round(examples, th.as_tensor(order, device=examples.returns.device), own_rates)
         self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
         obs, values = sampler.state_values(sampler.draw_states())
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
         return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
 
-    def _follow_scale(self, returns: th.Tensor) -> None:
-        moments = self.network.values
+    def _fit_round(self, examples: Examples, order: th.Tensor, rates: list[float]) -> float:
+        """The values' scale follows the returns, which are then fitted in standardized units."""
+        network, moments = self.network, self.network.values
         if moments.count and moments.std > 0:
-            rescale_head(self.network.head, moments, returns)
+            rescale_head(network.head, moments, examples.returns[order, 0])
         else:
-            moments.update(returns, SCALE_RATE)
-
-    def _standardized(self, examples: Examples) -> Examples:
-        moments = self.network.values
-        if self.network.head.out_features > 1:
-            examples.extras[:, 0] = (examples.extras[:, 0] - moments.mean) / moments.std
-        return examples._replace(returns=(examples.returns - moments.mean) / moments.std)
+            moments.update(examples.returns[order, 0], SCALE_RATE)
+        if moments.std == 0:
+            return 0.0
+        examples.inputs[:, 0] *= self._signal_share()
+        examples.returns.sub_(moments.mean).div_(moments.std)
+        if network.head.out_features > 1:
+            examples.extras[:, 0].sub_(moments.mean).div_(moments.std)
+        return fitting.fit(network, self.optimizer, examples, order, rates)
 
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)

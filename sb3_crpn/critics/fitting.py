@@ -62,9 +62,8 @@ def loss_slopes(outputs: th.Tensor, examples: Examples) -> tuple[th.Tensor, th.T
     weights = emphasis / variance
     total = weights.sum()
     weights /= total
-    of_extras = (
-        (outputs[:, -1 - examples.extras.shape[1] : -1] - examples.extras).mul_(examples.weights).mul_(emphasis.mean() / total)
-    )
+    of_extras = outputs[:, -1 - examples.extras.shape[1] : -1] - examples.extras
+    of_extras.mul_(examples.weights).mul_(emphasis.mean() / total)
     of_variance = th.addcdiv(errors.new_ones(()), errors.square(), variance, value=-1).mul_(spread).mul_(weights).div_(2)
     slopes = th.cat([outputs.new_zeros(count, outputs.shape[1] - of_extras.shape[1] - 1), of_extras, of_variance], 1)
     return slopes.scatter_(1, examples.columns, (weights * errors / n_columns).expand(-1, n_columns)), errors
@@ -95,18 +94,15 @@ def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], t
             slopes, summed, norm.normalized_shape, *moments, norm.weight, norm.bias, [True] * 3
         )
         weight = linear.weight
-        of_weight = (
-            _first_gradient(network, slopes, features, examples.inputs) if linear is network.first else slopes.T @ before
-        )
-        found = [of_weight, slopes.sum(0), *of_norm, *found]
-    if network.extractor is not None and (own := [each for each in network.extractor.parameters() if each.requires_grad]):
-        slopes = slopes @ weight[:, : network.n_features]
-        of_own = (
-            th.autograd.grad(features, own, slopes, materialize_grads=True)
-            if features.requires_grad
-            else map(th.zeros_like, own)
-        )
-        found = [*of_own, *found]
+        if linear is network.first:
+            found = [_first_gradient(network, slopes, features, examples.inputs), slopes.sum(0), *of_norm, *found]
+        else:
+            found = [slopes.T @ before, slopes.sum(0), *of_norm, *found]
+    if network.extractor is not None and features.requires_grad:
+        own = [each for each in network.extractor.parameters() if each.requires_grad]
+        found = [*th.autograd.grad(features, own, slopes @ weight[:, : network.n_features], materialize_grads=True), *found]
+    elif network.extractor is not None:
+        found = [*(th.zeros_like(each) for each in network.extractor.parameters() if each.requires_grad), *found]
     return found, errors
 
 
@@ -121,7 +117,7 @@ def _first_gradient(network: QNetwork, slopes: th.Tensor, features: th.Tensor, i
 
 
 def fit(network: QNetwork, optimizer: Soap, examples: Examples, order: th.Tensor, rates: Sequence[float]) -> float:
-    """One pass over the rows in ``order``, in a minibatch for each learning rate. Gives the mean squared error."""
+    """On the rows in ``order``, in a minibatch for each learning rate. Gives the mean squared error."""
     errors = []
     for minibatch, rate in zip(examples.minibatches(order, min(len(rates), len(order))), rates, strict=False):
         found, own = gradients(network, minibatch)
