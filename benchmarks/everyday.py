@@ -6,7 +6,7 @@ steps, and takes the rewards of a gamble at their expectation.
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 f = np.float32
 
@@ -148,6 +148,25 @@ class Invest(Task):
         return f([1])
 
 
+class Maintain(Task):
+    """Output falls with wear, and a service costs 35. Episodes last 600."""
+
+    length, observation_space, action_space = 600, Box(0, 1, (1,)), Discrete(2)
+
+    def start(self):
+        self.wear = self.rng.uniform(0, 0.6)
+
+    def observe(self):
+        return f([self.wear])
+
+    def act(self, action):
+        self.wear = 0 if action else min(self.wear + self.rng.uniform(0, 0.01), 1)
+        return 1 - self.wear - 35 * int(action)
+
+    def rule(self, obs):
+        return int(obs[0] > 0.59)
+
+
 class Queues(Task):
     """Four servers each pick one of five queues, and are quicker at their own. The cost is the backlog."""
 
@@ -170,7 +189,7 @@ class Queues(Task):
         return (self.speeds * obs).argmax(1)
 
 
-TASKS = {task.__name__: task for task in (Spot, Inventory, Feed, Zones, Goal, Invest, Queues)}
+TASKS = {task.__name__: task for task in (Spot, Inventory, Feed, Zones, Goal, Invest, Maintain, Queues)}
 
 
 def score(task, model=None):

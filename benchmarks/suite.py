@@ -8,6 +8,7 @@ import numpy as np
 from scipy.stats import trim_mean
 
 from benchmarks.compare import SEEDS, grid
+from benchmarks.coordination import TASKS as COORDINATION
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import N_RESAMPLES, table
 from benchmarks.tasks import DM_CONTROL
@@ -38,6 +39,7 @@ SUITES = {
         "Goal": Task(24_576, -50, -9),
         "Invest": Task(24_576, 70, 571),
     },
+    "sparse": {"Lift": Task(30_000, 0, 320), "SwingUp": Task(30_000, 0, 430), "Search": Task(30_000, 0, 200)},
     "choices": {
         "LunarLander-v3": Task(50_000, -180, 280, 20),
         "MountainCar-v0": Task(50_000, -200, -100, 50),
@@ -48,26 +50,36 @@ SUITES = {
         "Job shop": Task(32_768, -60, -40, 200),
         "Queues": Task(24_576, -160, -31),
         "Breakout": Task(100_000, 0, 20, 50),
+        "Maintain": Task(20_480, 46, 243),
+        **dict.fromkeys(COORDINATION, Task(6144, 0, 1, 200)),
     },
+    "goals": {"Twelve bits": Task(8192, 0, 1, 100), "Push": Task(50_000, 0, 1, 100), "parking-v0": Task(50_000, 0, 1, 50)},
+    "boards": dict.fromkeys(["Breakout", "Breakout, picture"], Task(100_000, 0, 20, 50)),
     "memory": {
         "CartPoleNoVel-v1": Task(30_000, 20, 500),
         "MountainCarContinuousNoVel-v0": Task(30_000, 0, 95),
         "PendulumNoVel-v1": Task(20_000, -1200, -140),
         "T-maze": Task(20_000, 0, 1, 50),
         "HopperNoVel-v5": Task(100_000, 0, 3500),
+        "HalfCheetahNoVel-v5": Task(50_000, 0, 10_000),
     },
 }
 SUITES |= {
     "ablations": SUITES["control"],
+    "coordination": {name: SUITES["choices"][name] for name in COORDINATION},
     "dial": {name: SUITES["control"][name] for name in DM_CONTROL},
     "observed": {"Hopper-v5": SUITES["memory"]["HopperNoVel-v5"], "LunarLander-v3": SUITES["choices"]["LunarLander-v3"]},
 }
 #: The agents of each published table, and their numbers of seeds
 PUBLISHED = {
     "control": {"CRPN": 3},
+    "sparse": {"CRPN": 3},
     "dial": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
     "ablations": {"CRPN": 3, "CRPN, no Hessian": 1, "CRPN, noise 0.2": 1, "CRPN, noise 0.35": 1},
     "choices": {"CRPN": 5, "CRPN, value critic": 5, "Stock PPO": 1, "DQN": 1},
+    "goals": {"CRPN": 3, "CRPN, no hindsight": 1},
+    "boards": {"CRPN": 3},
+    "coordination": {"CRPN": 10, "CRPN, no Hessian": 10},
     "memory": {"CRPN, memory": 3, "RecurrentPPO": 1, "PPO, four frames": 1},
     "observed": {"CRPN, memory": 3, "CRPN": 3},
 }

@@ -8,8 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.envs import BitFlippingEnv
 
+from benchmarks.coordination import TASKS as COORDINATION
 from benchmarks.everyday import TASKS as EVERYDAY
+from benchmarks.goals import Push, ShortCut
+from benchmarks.sparse import TASKS as SPARSE
 from examples.job_shop import JobShop
 
 
@@ -63,30 +67,44 @@ def _without_velocities(task: str) -> gym.Env:
     return import_module("rl_zoo3.wrappers").MaskVelocityWrapper(gym.make(task))
 
 
-def _hopper_without_velocities() -> gym.Env:
-    return gym.wrappers.TransformObservation(
-        gym.make("Hopper-v5"), lambda obs: obs[:5], gym.spaces.Box(-np.inf, np.inf, (5,), np.float64)
-    )
+def _positions(task: str, count: int) -> gym.Env:
+    """Of a MuJoCo task, whose velocities come last."""
+    space = gym.spaces.Box(-np.inf, np.inf, (count,), np.float64)
+    return gym.wrappers.TransformObservation(gym.make(task), lambda obs: obs[:count], space)
+
+
+def _parking() -> gym.Env:
+    """Of highway-env (`pip install highway-env`)."""
+    return gym.make("highway_env:parking-v0")
 
 
 def _breakout() -> gym.Env:
     """Of MinAtar (`pip install minatar`). A perfect player would never end an episode."""
     env = import_module("minatar.gym").BaseEnv("breakout", use_minimal_action_set=True)
-    return gym.wrappers.TimeLimit(gym.wrappers.FlattenObservation(env), 2000)
+    return gym.wrappers.TimeLimit(env, 2000)
 
 
 DM_CONTROL = ["cheetah-run", "walker-run", "reacher-hard", "quadruped-walk", "finger-turn_hard"]
 _MAKERS: dict[str, Callable[[], gym.Env]] = {
     **EVERYDAY,
+    **SPARSE,
+    **COORDINATION,
     **{name: partial(DeepMindControl, *name.split("-")) for name in DM_CONTROL},
     **{
         f"{name}NoVel-{version}": partial(_without_velocities, f"{name}-{version}")
         for name, version in [("CartPole", "v1"), ("Pendulum", "v1"), ("MountainCarContinuous", "v0")]
     },
-    "HopperNoVel-v5": _hopper_without_velocities,
+    "HopperNoVel-v5": partial(_positions, "Hopper-v5", 5),
+    "HalfCheetahNoVel-v5": partial(_positions, "HalfCheetah-v5", 8),
+    "Taxi, one-hot": lambda: gym.wrappers.FlattenObservation(gym.make("Taxi-v4")),
     "T-maze": TMaze,
     "Job shop": JobShop,
-    "Breakout": _breakout,
+    "Breakout": lambda: gym.wrappers.FlattenObservation(_breakout()),
+    "Breakout, picture": _breakout,
+    "parking-v0": _parking,
+    "Push": Push,
+    "Short cut": ShortCut,
+    "Twelve bits": partial(BitFlippingEnv, 12, max_steps=12),
 }
 
 

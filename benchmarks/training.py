@@ -14,7 +14,7 @@ import yaml
 from gymnasium import spaces
 from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
-from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from benchmarks import everyday, tasks
 from benchmarks.jobs import Record
 from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.policies.shapes import has_goals
 
 N_BINS = 100
 EVALUATION_EPISODES = 10
@@ -39,6 +40,7 @@ OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
     "CRPN, noise 0.2": (CRPN, dict(noise=0.2)),
     "CRPN, noise 0.35": (CRPN, dict(noise=0.35)),
     "CRPN, n_critic_updates=256": (CRPN, dict(n_critic_updates=256)),
+    "CRPN, no hindsight": (CRPN, dict(hindsight=False)),
     "CRPN, memory": (CRPN, dict(memory=True)),
 }
 
@@ -57,13 +59,23 @@ def zoo_settings(algorithm: str, task: str) -> dict[str, Any]:
 
 
 def evaluate(model: BaseAlgorithm, task: str, seed: int, episodes: int = EVALUATION_EPISODES) -> float:
-    """The mean return of deterministic episodes."""
+    """The mean return of deterministic episodes or, on a task with goals, the share that end in success."""
     if task in everyday.TASKS:
         return round(float(everyday.score(everyday.TASKS[task], model)), 2)
     env = make_vec_env(partial(tasks.make, task), min(episodes, 10), seed=seed + 500)
     if wrapper := model.get_vec_normalize_env():
         env = VecNormalize(VecFrameStack(env, 4) if isinstance(wrapper.venv, VecFrameStack) else env, training=False)
         sync_envs_normalization(model.env, env)
+    if has_goals(env.observation_space):
+        successes = []
+        evaluate_policy(
+            model,
+            env,
+            episodes,
+            use_masking=False,
+            callback=lambda now, _: now["done"] and successes.append(now["info"]["is_success"]),
+        )
+        return round(float(np.mean(successes)), 2)
     return round(float(evaluate_policy(model, env, episodes, use_masking=env.has_attr("action_masks"))[0]), 2)
 
 
@@ -78,6 +90,11 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
         return (MaskablePPO if env.has_attr("action_masks") else PPO)("MlpPolicy", env, **common)
     if agent in ("SAC", "SBX's SAC"):
         return (SAC if agent == "SAC" else import_module("sbx").SAC)("MlpPolicy", env, buffer_size=200_000, **common)
+    if agent == "SAC with HER":
+        her = dict(
+            replay_buffer_class=HerReplayBuffer, buffer_size=200_000, learning_starts=1000, gamma=0.95, learning_rate=1e-3
+        )
+        return SAC("MultiInputPolicy", env, **her, **common)
     if agent == "DQN":
         return DQN(env=env, **zoo_settings("dqn", task), **common)
     if agent == "RecurrentPPO":

@@ -1,4 +1,4 @@
-"""How much to explore: the level of a Gaussian policy's noise, the regret that choices may cost, and how long a draw lasts."""
+"""How much to explore: a Gaussian policy's noise, what choices may cost, how long a draw lasts, and the pay for novelty."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from sb3_crpn.policies.shapes import flat_size, part, parts_of
 from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.noise import Holding
+from sb3_crpn.rollouts.rollout import Rollout
 
 SEARCH_STEPS = 4096  # beyond these, the wide search of the start fades
 
@@ -29,9 +30,14 @@ COST_DECAY = 0.95
 MIN_SMOOTHING = 0.3
 
 # What choices may cost, as a share of what uniform play would
-FIRST_REGRET = 0.1
-LAST_REGRET = 0.02
+FIRST_REGRET = 0.25
+LAST_REGRET = 0.05
 
+NOVELTY = 2.0  # in units of what a step typically gains
+VARIETY = 200  # changes of the reward, which halve it
+MIN_NOVELTY = 0.04  # less is not worth working out
+
+MAX_HOLD = 16  # steps
 MAX_SAMPLED_NUMBERS = 2**16
 
 
@@ -67,12 +73,14 @@ class Exploration(Part):
 
     :param max_log_std: Each dimension's largest noise
     :param noise_cost: A moving average of what the noise takes from a state's value, in units of the values' spread
+    :param variety: About how often the reward has changed from one step to the next
     """
 
     KIND = "exploration"
 
     max_log_std: th.Tensor | None = None
     noise_cost: float = NOISE_TIMES_COST / INITIAL_NOISE
+    variety: float = 0.0
 
     @th.no_grad()
     def start(self, actor: Actor, steps: Batch, respect: float) -> None:
@@ -92,6 +100,19 @@ class Exploration(Part):
         least = SEARCH_LENGTH / math.sqrt(len(self.max_log_std)) * searching**4
         return Targets(self.max_log_std.clamp(max=math.log(max(affordable, least, MIN_NOISE))), smoothing, regret)
 
+    def novelty(self, rollout: Rollout) -> float:
+        """
+        Count a rollout's changes of the reward, and give the bonus for novelty. It fades for good as rewards come to say
+        something, and so leaves the optimum alone. Changes that are small beside the rollout's largest count for little.
+        """
+        rewards, ends = rollout.rewards.astype(float), np.append(rollout.steps.starts[1:], True)
+        squares = np.square(np.roll(rewards, -1) * ~ends - rewards)
+        squares[rollout.cut_offs.places] = 0
+        if squares.any():
+            self.variety += float(1 / np.square(squares / squares.sum()).sum())
+        bonus = NOVELTY / (1 + (self.variety / VARIETY) ** 2)
+        return bonus if bonus > MIN_NOVELTY else 0.0
+
     def observe(self, noise_cost: float | None, warmth: float) -> float | None:
         """Gives the new average."""
         if noise_cost is None:
@@ -100,16 +121,16 @@ class Exploration(Part):
         return self.noise_cost
 
     @staticmethod
-    def holding(replay: Store, max_steps: int) -> Holding:
+    def holding(replay: Store) -> Holding:
         """
         Where a step changes little, independent noise cancels out and finds nothing. Where it changes much, noise that
         lasts only throws the agent about. And once episodes both pay and end, such noise only ends them early.
         """
         if (steps := replay.summary()).size < 2:
             return Holding()
-        paying = 1 - math.exp(-steps.n_rewards / max_steps)
+        paying = 1 - math.exp(-steps.n_rewards / MAX_HOLD)
         smooth = min(max(5 * _correlation(replay) - 2, 0.0), 1.0)
-        return Holding(round(smooth * (1 - steps.ending * paying), 2), max_steps)
+        return Holding(round(smooth * (1 - steps.ending * paying), 2), MAX_HOLD)
 
 
 def _correlation(replay: Store) -> float:

@@ -19,7 +19,6 @@ class Recipe:
     :param defaults: What "auto" and None stand for, by the argument's name
     :param batch_steps: For each update, from all environments together, as long as each takes ``min_steps``
     :param initial_noise: A new Gaussian policy's standard deviation, as a share of half the action range
-    :param max_hold: The most steps for which one draw of the noise is played
     :param action_model: For the action-value critic: a key of ``ACTION_MODELS``
     :param critic_layers: The widths of its hidden layers
     :param critic_extractor: Whether it has a copy of the policy's features extractor
@@ -30,7 +29,6 @@ class Recipe:
     batch_steps: int = 1024
     min_steps: int = 16
     initial_noise: float = 0.5
-    max_hold: int = 1
     action_model: str | None = None
     critic_layers: Sequence[int] = ()
     critic_extractor: bool = False

@@ -13,6 +13,7 @@ class UpdateSchedule:
     :param learning_rate: The critic's, at the start of its fit
     :param warmth: From 0 to 1, how far the critic has warmed up
     :param prior_skill: From 0 to 1, how much the policy knew before the critic. Its units and its noise stay as far as that.
+    :param novelty: The bonus for reaching a rare state, in units of what a step typically gains
     """
 
     gamma: float
@@ -20,3 +21,4 @@ class UpdateSchedule:
     learning_rate: float
     warmth: float = 1.0
     prior_skill: float = 0.0
+    novelty: float = 0.0

@@ -10,10 +10,20 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_crpn.exploration import Targets
 from sb3_crpn.parts import Recipe, Settings
 
-#: The critic at some states: from encoded actions (n, n_inputs) to its outputs (n, n_outputs), which are of order 1
-Outputs = Callable[[th.Tensor], th.Tensor]
-#: Of Discrete observations: some states (n,), and the state (m,) and the action (m, dimensions) of each past step
-Visits = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+class Outputs(Protocol):
+    """The critic at n states. Its values are of order 1."""
+
+    def __call__(self, actions: th.Tensor) -> th.Tensor:
+        """From encoded actions (n, n_inputs) to its outputs (n, n_outputs)."""
+
+    def with_each_swapped(self, chosen: th.Tensor, owners: th.Tensor) -> th.Tensor:
+        """
+        For one-hot choices: each action's value with one logit swapped in, (n, logits).
+
+        :param chosen: (n, choices): the logits of the actions
+        :param owners: Each logit's choice
+        """
 
 
 class LocalModel(NamedTuple):
@@ -23,14 +33,12 @@ class LocalModel(NamedTuple):
     :param outputs: (n, ...), with their graph back to the policy's parameters
     :param slopes: The cost's derivative in them, of the same shape
     :param curvature: From a change of the outputs to the change of the slopes
-    :param damping: For the Fisher matrix's eigenvalues
     :param noise_cost: What one step's exploration noise costs, in units of the values' spread, where that is measured
     """
 
     outputs: th.Tensor
     slopes: th.Tensor
     curvature: Callable[[th.Tensor], th.Tensor]
-    damping: float
     noise_cost: float | None = None
 
 
@@ -72,7 +80,5 @@ class ActionModel(Protocol):
     def max_kl(self, distribution: Any) -> float:
         """The divergence of the longest step for which a ``local_model`` holds."""
 
-    def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
-    ) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
         """The cost of the policy's outputs."""

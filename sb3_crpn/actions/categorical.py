@@ -1,38 +1,39 @@
-"""Choices: Discrete, MultiDiscrete and MultiBinary actions. All expectations are exact sums over the legal ones."""
+"""Choices: Discrete, MultiDiscrete and MultiBinary actions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.distributions import Bernoulli
 from torch.nn.functional import logsigmoid
 
-from sb3_crpn.actions.base import LocalModel, Outputs, Visits
+from sb3_crpn.actions.base import LocalModel, Outputs
 from sb3_crpn.actions.choices import Choices
 from sb3_crpn.exploration import Targets
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
 
-TABULAR_REGRET = 3  # times as much, since in a table no state learns from another
-TABULAR_TILT = 2.0
+SHARPNESS = 4.0  # values are those of the policy's probabilities to this power, which hardly explores
+CUT = 0.5  # a return runs on through an action by this power of its probability over the likeliest one's
+MAX_DRAWS, DRAWN_LOGITS = 8, 96  # of the other choices, at each state
+ANCHOR = 3.0  # times the draws' scatter
 NEWTON_STEPS = 8
-DAMPING = 0.01
-TABULAR_DAMPING = 2e-4  # a one-hot input has a tiny variance, where a standardized one has 1
 
 
 class CategoricalActions:
     """
-    The network takes no action. It gives a term that all actions share, one for each logit, and the state's value.
-    ``Q`` is the mean of the shared term and the chosen ones.
+    The network gives a term that all actions share, one for each logit, and the state's value. ``Q`` is the mean of the
+    shared term and the chosen ones. Where there are several choices it also takes them all, one-hot, so that each term
+    can depend on the others.
     """
 
     def __init__(self, policy: ActorCriticPolicy):
         self.choices = Choices(choice_sizes(policy.action_space), policy.device)
-        self.n_inputs, self.n_outputs = 0, len(self.choices.owners) + 2
-        self._tabular = isinstance(policy.observation_space, spaces.Discrete)
+        n_logits, self.joint = len(self.choices.owners), len(self.choices.starts) > 1
+        self.n_inputs, self.n_outputs = n_logits * self.joint, n_logits + 2
 
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
@@ -41,83 +42,109 @@ class CategoricalActions:
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
-        free_logits = sum(size - 1 for size in choice_sizes(policy.action_space))  # a single one takes all of a step's change
-        return Recipe("action_value", dict(target_kl=0.2 if free_logits > 1 else 0.06, averaging=0.8), max_hold=32)
+        return Recipe("action_value", dict(target_kl=0.2, averaging=0.8))
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
-        return actions[:, :0].float()
+        return self.choices.one_hot(actions.long()) if self.joint else actions[:, :0].float()
 
     def columns(self, actions: th.Tensor) -> th.Tensor:
         return th.nn.functional.pad(1 + self.choices.starts + actions.long(), (1, 0))
 
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        picks = self.choices.draw(_log_probs(distribution), rng)
+        picks = self.choices.draw(log_probs_of(distribution), rng)
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
     def state_values(
         self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
-        """In a table, what exploration costs would set states apart by chance, so it is discounted from values and returns."""
-        log_probs, choices = _log_probs(distribution), self.choices
-        found, corrections, probs = outputs(self.encode(actions)), log_probs.new_ones(len(log_probs)), log_probs.exp()
-        if self._tabular:
-            tilt = -TABULAR_TILT * self._losses(found[:, 1:-1], log_probs)[0]
-            probs, corrections = (
-                choices.softmax(log_probs + tilt),
-                tilt.gather(1, choices.starts + actions.long()).sum(1).exp(),
-            )
-        return (found[:, 0] + (probs * found[:, 1:-1]).sum(1)) / (1 + len(choices.starts)), corrections
+        """What exploration costs would set states apart by chance, so it is left out of values and of returns."""
+        log_probs, choices = log_probs_of(distribution), self.choices
+        corrections = (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
+        if self.joint:
+            picks = choices.draw(SHARPNESS * log_probs, rng)
+            return outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1), corrections
+        found = outputs(self.encode(actions))
+        return (found[:, 0] + ((SHARPNESS * log_probs).softmax(1) * found[:, 1:-1]).sum(1)) / 2, corrections
 
     def max_kl(self, distribution: Any) -> float:
         return th.inf
 
-    def _missed_turns(self, states: np.ndarray, past_states: np.ndarray, past_actions: np.ndarray) -> th.Tensor:
-        """For each value that a state has never seen chosen, how often uniform play would have chosen it there."""
-        distinct, places = np.unique(states, return_inverse=True)
-        there, width = np.isin(past_states, distinct), len(self.choices.owners)
-        cells = np.searchsorted(distinct, past_states[there])[:, None] * width + self.choices.starts.cpu().numpy()
-        found = np.bincount((cells + past_actions[there].astype(int)).ravel(), minlength=len(distinct) * width)
-        counts = th.from_numpy(found.reshape(-1, width)[places].astype(np.float32)).to(self.choices.starts.device)
-        return self.choices.total(counts) / self.choices.total(th.ones_like(counts)) * (counts == 0)
+    def alternatives(self, outputs: Outputs, picks: th.Tensor) -> th.Tensor:
+        """(n, logits): ``Q`` with that value chosen, and the other choices as in ``picks``."""
+        if self.joint:
+            return outputs.with_each_swapped(self.choices.starts + picks, self.choices.owners)
+        found = outputs(self.encode(picks))
+        return (found[:, :1] + found[:, 1:-1]) / 2
 
-    def _losses(self, values: th.Tensor, log_probs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """What each legal value loses against the best, in units of uniform play's mean loss, and that play's chances."""
-        legal = log_probs > FORBIDDEN / 2
-        uniform = legal / self.choices.total(legal.to(values))
-        losses = (self.choices.maximum(values.masked_fill(~legal, -th.inf)) - values) * legal
-        return losses / ((uniform * losses).sum(1).mean() / len(self.choices.starts)).clamp(min=1e-30), uniform
-
-    def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
-    ) -> LocalModel:
-        """The outputs are log-probabilities, and the cost is their cross-entropy to ``inverse_gap`` of the critic's values."""
-        log_probs, choices = _log_probs(distribution), self.choices
+    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
+        """
+        The outputs are log-probabilities. Within each choice, the cost is their cross-entropy to ``inverse_gap`` of the
+        critic's values. Between choices it has the curvature of ``-E Q``, in the same units.
+        """
+        log_probs, choices = log_probs_of(distribution), self.choices
         with th.no_grad():
-            probs = log_probs.exp()
-            losses, uniform = self._losses(outputs(probs[:, :0])[:, 1:-1], log_probs)
-        if visits is not None:
-            losses = losses / (1 + self._missed_turns(*visits) ** 2)
-        regret = targets.regret * (TABULAR_REGRET if self._tabular else 1) + settings.ent_coef
-        wanted = inverse_gap(choices, losses, regret * uniform) if losses.any() else probs
-        damping = TABULAR_DAMPING if self._tabular else DAMPING
-        return LocalModel(log_probs, probs - wanted, lambda v: probs * (v - choices.total(probs * v)), damping)
+            probs, legal = log_probs.exp(), log_probs > FORBIDDEN / 2
+            uniform = legal / choices.total(legal.to(probs))
+            n_draws = min(max(DRAWN_LOGITS // self.n_inputs, 2), MAX_DRAWS) if self.joint else 1
+            picks = [choices.draw(log_probs, settings.rng) for _ in range(n_draws)]
+            tables = th.stack([self.alternatives(outputs, each) for each in picks])
+
+        def losses_in(values: th.Tensor) -> th.Tensor:
+            return (choices.maximum(values.masked_fill(~legal, -th.inf)) - values) * legal
+
+        # The unit is what uniform play loses in one choice, given the others. At a saddle, it loses nothing on average.
+        unit = float(sum((uniform * losses_in(each)).sum(1).mean() for each in tables)) / n_draws / len(choices.starts)
+        if unit < 1e-30:
+            return LocalModel(log_probs, 0 * probs, lambda v: probs * choices.centered(v, probs))
+        tables /= unit
+        values = tables.mean(0)
+        # The target is not linear in the values, and would follow the majority of noisy draws rather than their mean.
+        # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
+        scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / len(choices.starts)
+        losses, anchor = losses_in(values), ANCHOR * scatter**0.5
+        wanted, level = inverse_gap(choices, losses, (targets.regret + settings.ent_coef) * uniform + anchor * probs)
+        if not self.joint or settings.hessian is None:
+            return LocalModel(log_probs, probs - wanted, lambda v: probs * choices.centered(v, probs))
+        # The cross-entropy's slopes are those of -E Q and the barrier, each over its own loss plus the level
+        scale = len(choices.starts) / (probs * (losses + level)).sum(1, keepdim=True)
+        within = (1 - anchor * scale) * probs
+        between = curvature_between(choices, probs, th.stack([choices.one_hot(each) for each in picks]), -scale * tables)
+        return LocalModel(log_probs, probs - wanted, lambda v: within * choices.centered(v, probs) + between(v))
 
 
-def _log_probs(distribution: Any) -> th.Tensor:
+def log_probs_of(distribution: Any) -> th.Tensor:
     """(n, logits), laid out as masks are."""
     if isinstance(distribution, Bernoulli):
         return th.stack([logsigmoid(-distribution.logits), logsigmoid(distribution.logits)], dim=2).flatten(1)
     return th.cat([part.logits for part in distribution], dim=1) if isinstance(distribution, list) else distribution.logits
 
 
-def inverse_gap(choices: Choices, losses: th.Tensor, weights: th.Tensor) -> th.Tensor:
+def inverse_gap(choices: Choices, losses: th.Tensor, weights: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """
-    The probabilities that minimize ``sum p losses - sum weights log p``: ``weights / (losses + level)``. An action is tried
-    in inverse proportion to what it loses (Foster and Rakhlin, 2020), and so is never given up.
+    The probabilities that minimize ``sum p losses - sum weights log p``, which are ``weights / (losses + level)``, and that
+    level. An action is tried in inverse proportion to what it loses (Foster and Rakhlin, 2020), and so is never given up.
     """
     level = choices.maximum(weights)  # too low, and from below Newton's method on 1 / total never overshoots
     for _ in range(NEWTON_STEPS):
         probs = weights / (losses + level)
         total = choices.total(probs)
         level = level + (total - 1) * total / choices.total(probs / (losses + level))
-    return probs / total
+    return probs / total, level
+
+
+def curvature_between(
+    choices: Choices, probs: th.Tensor, picks: th.Tensor, costs: th.Tensor
+) -> Callable[[th.Tensor], th.Tensor]:
+    """
+    Products with the blocks between choices of the expected cost's Hessian in the logits, without bias. Such a block is
+    the covariance of one choice's slopes, given the others, with another choice's score.
+
+    :param picks: (draws, n, logits): actions that the policy drew, one-hot
+    :param costs: The same shape: the cost with that value chosen, and the other choices as drawn
+    """
+    slopes, scores = probs * choices.centered(costs - costs.mean(0), probs) / (len(picks) - 1), picks - probs
+
+    def of_others(terms: th.Tensor) -> th.Tensor:
+        return terms.sum(-1, keepdim=True) - choices.total(terms)
+
+    return lambda v: (slopes * of_others(scores * v) + scores * of_others(slopes * v)).sum(0) / 2

@@ -6,7 +6,7 @@ import torch as th
 
 class Choices:
     """
-    Arrays are (n, logits), with one choice's values after another's, so no choice is padded to the widest.
+    Arrays are (..., logits), with one choice's values after another's, so no choice is padded to the widest.
 
     :ivar starts: Each choice's first logit
     :ivar owners: Each logit's choice
@@ -17,20 +17,24 @@ class Choices:
         self.owners = th.as_tensor(np.repeat(np.arange(len(sizes)), sizes), device=device)
 
     def _reduced(self, array: th.Tensor, how: str) -> th.Tensor:
-        """(n, choices)"""
-        blank = array.new_zeros(len(array), len(self.starts))
-        return blank.scatter_reduce_(1, self.owners.expand_as(array), array, how, include_self=False)
+        """(..., choices)"""
+        blank = array.new_zeros(*array.shape[:-1], len(self.starts))
+        return blank.scatter_reduce_(-1, self.owners.expand_as(array), array, how, include_self=False)
 
     def total(self, array: th.Tensor) -> th.Tensor:
         """At each logit, the sum over its choice."""
-        return self._reduced(array, "sum").gather(1, self.owners.expand_as(array))
+        return self._reduced(array, "sum").gather(-1, self.owners.expand_as(array))
 
     def maximum(self, array: th.Tensor) -> th.Tensor:
-        return self._reduced(array, "amax").gather(1, self.owners.expand_as(array))
+        return self._reduced(array, "amax").gather(-1, self.owners.expand_as(array))
 
-    def softmax(self, logits: th.Tensor) -> th.Tensor:
-        weights = (logits - self.maximum(logits)).exp()
-        return weights / self.total(weights)
+    def centered(self, array: th.Tensor, probs: th.Tensor) -> th.Tensor:
+        """Less its expectation within each choice."""
+        return array - self.total(probs * array)
+
+    def one_hot(self, picks: th.Tensor) -> th.Tensor:
+        """From (n, choices)."""
+        return th.zeros(len(picks), len(self.owners), device=picks.device).scatter_(1, self.starts + picks, 1.0)
 
     def draw(self, log_probs: th.Tensor, rng: np.random.Generator) -> th.Tensor:
         """(n, choices)"""

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.actions.base import LocalModel, Outputs, Visits
+from sb3_crpn.actions.base import LocalModel, Outputs
 from sb3_crpn.exploration import Targets, initial_noise
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
@@ -21,7 +21,6 @@ OUT_OF_BOUNDS = 1.5
 NOISE_PULL = 0.3
 MIN_SPREAD = 0.25  # of the values at the states of a step, in units of all targets' spread
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
-DAMPING = 0.02
 
 
 class GaussianActions:
@@ -40,7 +39,7 @@ class GaussianActions:
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
         noise = initial_noise(flat_size(policy.action_space))
-        return Recipe("action_value", dict(target_kl=1.4, averaging=0.98), initial_noise=noise, max_hold=16)
+        return Recipe("action_value", dict(target_kl=1.4, averaging=0.98), initial_noise=noise)
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.units.clipped(actions)
@@ -63,9 +62,7 @@ class GaussianActions:
         """Or high noise would buy steps across much of the range."""
         return float((MAX_MOVE * self.units.radius / distribution.scale.detach()).square().sum(1).mean()) / 2
 
-    def local_model(
-        self, outputs: Outputs, distribution: Any, targets: Targets, visits: Visits | None, settings: Settings
-    ) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
         """
         The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled,
         and a penalty beyond the bounds, where the critic is flat. The noise's is a pull to its target.
@@ -94,7 +91,7 @@ class GaussianActions:
         with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
             plain, up, down = (value(mean - excess + sign * noise) for sign in (0, 1, -1))
             cost = float((plain - (up + down) / 2).mean()) / _spread(plain)
-        return LocalModel(both, th.stack(slopes, dim=1), curvature, DAMPING, cost if steepness else None)
+        return LocalModel(both, th.stack(slopes, dim=1), curvature, cost if steepness else None)
 
 
 def _spread(values: th.Tensor) -> float:

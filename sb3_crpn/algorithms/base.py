@@ -21,6 +21,7 @@ from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, portable_kernels, substituting, uncompiled
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.replay.hindsight import Hindsight
 from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.acting import Weights
@@ -125,13 +126,17 @@ class PolicyGradient(Configured):
         policy, noise = uncompiled(self.policy), self._collector.noise
         noise.rng, noise.holding, masked = self._rng, Holding(), scaling_of(policy).needs_masks
         if replay := self._replay():
-            noise.holding = self._parts.exploration.holding(replay, self._recipe.max_hold)
+            noise.holding = self._parts.exploration.holding(replay)
         if self.act_in_workers:
             return play_in_workers(env, policy, quota, noise, masked, weights)
         return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights, watched)
 
     def _normalization(self) -> Normalization:
         return Normalization(self._vec_normalize_env, uncompiled(self.policy).observation_space)
+
+    def _hindsight(self) -> Hindsight | None:
+        replay = self._replay()
+        return Hindsight(self.env, replay) if replay and replay.keeps_infos and self.env is not None else None
 
     def _start_recording(self, buffer: Buffer, quota: Quota, n_envs: int) -> Recorder:
         """A rollout that a callback has stopped goes on."""
@@ -214,7 +219,10 @@ class PolicyGradient(Configured):
                 statistics = Statistics()
             else:
                 with portable_kernels(policy):
-                    actor, data = self._find_actor(rollout.steps), Data(rollout, self._replay(), self._normalization())
+                    actor, data = (
+                        self._find_actor(rollout.steps),
+                        Data(rollout, replay, self._normalization(), self._hindsight()),
+                    )
                     statistics = self._update(actor, data, self._settings())
                 self._parts.action_range.widen(actor, rollout.steps)
             self._apply_noise()

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 from sb3_crpn.algorithms import settings
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.migrations import FORMAT_VERSION, upgrade_model, upgrade_parameters
-from sb3_crpn.parts import Recipe
+from sb3_crpn.parts import Part, Recipe
 from sb3_crpn.policies.actor import uncompiled
 
 _NOT_MODULES = ("_parts", "policy.optimizer")
@@ -70,6 +70,7 @@ class Checkpointed(OnPolicyAlgorithm):
     """SB3's ``save`` and ``load``, with checks, and safe against a kill."""
 
     _recipe: Recipe
+    _parts: Part
 
     def save(
         self,
@@ -127,7 +128,7 @@ class Checkpointed(OnPolicyAlgorithm):
         stored = load_path_or_dict
         if not isinstance(stored, dict):
             stored = load_from_zip_file(beside_folder(stored), device=device, load_data=False)[1]
-        parameters = upgrade_parameters(stored)
+        parameters = upgrade_parameters(stored, self._parts.state_dict())
         if not exact_match and not _fits(parameters.get("policy.optimizer"), self.policy.optimizer):
             parameters.pop("policy.optimizer", None)
         wrapper, self.policy = self.policy, uncompiled(self.policy)

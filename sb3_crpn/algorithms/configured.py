@@ -22,7 +22,7 @@ from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
 from sb3_crpn.policies.building import build_policy
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
-from sb3_crpn.policies.shapes import has_images
+from sb3_crpn.policies.shapes import has_frames
 from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
@@ -79,6 +79,7 @@ class Configured(Checkpointed):
             raise ValueError(
                 f"There is no {policy}. For a policy with memory, use {policy.replace('Lstm', '')} and memory=True."
             )
+        guards.check_action_space(getattr(sb3_arguments["env"], "action_space", None))
         super().__init__(
             **sb3_arguments | settings.parse(sb3_arguments),
             vf_coef=0.0,
@@ -225,7 +226,7 @@ class Configured(Checkpointed):
     def _settings(self) -> Settings:
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
-        costly = has_images(self.observation_space)
+        costly = has_frames(self.observation_space)
         return Settings(rng=self._rng, costly_products=costly, **{name: self._current(name) for name in names})
 
     def _quota(self, n_steps: int | None) -> Quota:

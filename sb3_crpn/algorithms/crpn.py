@@ -10,21 +10,26 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.algorithms import recipes
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.configured import Parts
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
+from sb3_crpn.critics import queries
+from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Critic, Data
 from sb3_crpn.estimators.checks import check_second_derivatives
 from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, uncompiled
-from sb3_crpn.replay import files
+from sb3_crpn.replay import files, hindsight
 from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch
@@ -59,8 +64,10 @@ class CRPN(PolicyGradient):
     :param n_steps: Steps from each environment per update, or a schedule. By default 256 in all and at least 8 each with
         the action-value critic, and otherwise 1,024 (256 on images) and 16.
     :param critic: "action_value" differentiates a learned ``Q(s, a)``, and "value" weighs steps by their advantages.
-        "auto" is the first, except on images, for unbounded actions, or if an argument marked * is given.
+        "auto" is the first, except on large images, for unbounded actions, or if an argument marked * is given.
     :param max_replay_bytes: The most memory that the action-value critic keeps of past steps
+    :param hindsight: Also learn from steps as if their goal had been what they achieved. "auto" does so under the
+        action-value critic, if observations have ``achieved_goal`` and ``desired_goal`` and the environment ``compute_reward``.
     :param n_episodes: * Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
     :param n_hessian_episodes: * Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's.
     :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
@@ -68,7 +75,7 @@ class CRPN(PolicyGradient):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices (0.06 between two), and that critic uses half
+        fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices, and that critic uses half
         if episodes terminate; else 0.01 for one action dimension, 0.04 for two and 0.06 for more, and at least 0.03 on images.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
@@ -134,6 +141,7 @@ class CRPN(PolicyGradient):
         *,
         critic: Literal["auto", "value", "action_value"] = "auto",
         max_replay_bytes: int = 2**31,
+        hindsight: bool | Literal["auto"] = "auto",
         n_episodes: int | Schedule | None = None,
         n_hessian_episodes: int | Schedule | None = None,
         max_episode_steps: int = 100_000,
@@ -173,6 +181,7 @@ class CRPN(PolicyGradient):
     ):
         self.critic: str = critic
         self.max_replay_bytes = max_replay_bytes
+        self.hindsight = hindsight
         self.n_hessian_episodes = n_hessian_episodes
         self.alpha = alpha
         self.target_kl = target_kl
@@ -252,6 +261,38 @@ class CRPN(PolicyGradient):
                 f"This model cannot use that {type(replay).__name__} as its replay_buffer. It takes another CRPN's, of the "
                 "same spaces. Set replay_buffer to None, and pass other steps to a new model's replay_buffer.add(...)."
             )
+        self._follow_goals()
+
+    def _follow_goals(self) -> None:
+        replay, wanted = self._replay(), self._current("hindsight")
+        possible = bool(wanted and replay and hindsight.serves(self.env, self.observation_space))
+        if wanted is True and not possible and self.env is not None:
+            raise ValueError(
+                "hindsight=True needs the action-value critic, a Dict observation with an achieved_goal and a desired_goal of "
+                "one shape, and an environment with compute_reward. Provide those, or leave hindsight out."
+            )
+        if replay:
+            if possible and not replay.keeps_infos and self.verbose >= 1:
+                print("Using hindsight: steps are also learned from with goals that they achieved")
+            replay.keeps_infos = possible
+
+    def action_values(
+        self, observation: Any, actions: Any = None, *, state: Any = None, episode_start: Any = None, action_masks: Any = None
+    ) -> np.ndarray:
+        """
+        The critic's estimate of the discounted return, in the environment's own rewards. The arguments are as for ``predict``.
+
+        :param actions: One for each observation, or several for a single one. Without them, choices get a value for each
+            entry of a mask, with any other choices as the policy would make them, and minus infinity where it is masked.
+        """
+        critic, policy, normalization = self._parts.critic, uncompiled(self.policy), self._normalization()
+        if not isinstance(critic, ActionValueCritic):
+            raise ValueError('This model\'s critic values only states: use policy.predict_values, or critic="action_value".')
+        if self._normalized and normalization.wrapper is None:
+            raise ValueError("This model trained under VecNormalize. Load it with that environment to get its action values.")
+        observation = prediction.with_traces(policy, observation, state, episode_start)
+        model = ACTION_MODELS[str(self._recipe.action_model)](policy)
+        return queries.action_values(critic.network, model, policy, normalization, observation, actions, action_masks)
 
     def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
         """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
@@ -294,10 +335,11 @@ class CRPN(PolicyGradient):
         settings = parts.smoothing.skipping_hessian(settings)
         parts.critic.observe(data, actor, settings)
         schedule = parts.critic.schedule(data, actor, settings)
-        fit = parts.critic.fit(data, actor, schedule, settings)
         if data.replay is not None:
             respect = 1.0 if "log_std_init" in self.policy_kwargs else schedule.prior_skill
             parts.exploration.start(actor, rollout.steps, respect)
+            schedule = replace(schedule, novelty=parts.exploration.novelty(rollout) * (1 - schedule.prior_skill))
+        fit = parts.critic.fit(data, actor, schedule, settings)
         signal = parts.critic.local_model(data, actor, fit, parts.exploration, settings)
         noise_cost = parts.exploration.observe(signal.noise_cost, schedule.warmth)
         estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, settings)
@@ -316,6 +358,7 @@ class CRPN(PolicyGradient):
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
             noise_cost=noise_cost,
+            novelty=None if data.replay is None else schedule.novelty,
             learning_rate=None if fit.value_loss is None else schedule.learning_rate,
             critic=fit,
             solve=SolveStatistics.of(proposal, bounds, trust),

@@ -12,6 +12,7 @@ from sb3_crpn.critics.value import ValueCritic
 from sb3_crpn.estimators import pathwise, score
 from sb3_crpn.estimators.base import Estimator
 from sb3_crpn.parts import Recipe
+from sb3_crpn.policies.shapes import has_frames
 
 #: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
 DEFAULTS_VERSION = 9
@@ -52,6 +53,8 @@ def choose_critic(settings: Mapping[str, Any], policy: ActorCriticPolicy) -> tup
     conflicts = episode_return_settings(settings)
     named = " and ".join(f"{name}={settings[name]!r}" for name in conflicts)
     reason = f"only the episode-return estimators take {named}" if conflicts else action_value.obstacle(policy)
+    if not reason and wanted == "auto" and has_frames(policy.observation_space):
+        reason = "the observations hold large images"
     if reason and wanted == "action_value":
         remedy = "Leave that out, or pass" if conflicts else "Pass"
         raise ValueError(f'critic="action_value" cannot be used, since {reason}. {remedy} critic="value".')

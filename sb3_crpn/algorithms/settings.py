@@ -120,7 +120,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "hessian_trace": replace(FRACTION, optional=True),
     **dict.fromkeys(["use_critic", "shrink_hessian", "normalize_observations", "scale_actions", "act_in_workers"], FLAG),
     "discount_from_start": _one_of(True, False, None),
-    "adaptive_kl": _one_of(True, False, "auto"),
+    **dict.fromkeys(["adaptive_kl", "hindsight"], _one_of(True, False, "auto")),
     "critic": _one_of("auto", *(name for name in CRITICS if name != "monte_carlo")),
     "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1, auto=True),
     **dict.fromkeys(["momentum", "averaging"], replace(DECAY, auto=True)),
@@ -137,9 +137,8 @@ PEER_ARGUMENTS = {
     **dict.fromkeys(["cg_max_steps", "cg_damping"], "solver"),
     "n_epochs": "n_critic_updates",
     "sub_sampling_factor": "n_hessian_episodes",
-    **dict.fromkeys(
-        ["buffer_size", "optimize_memory_usage", "replay_buffer_class", "replay_buffer_kwargs"], "max_replay_bytes"
-    ),
+    **dict.fromkeys(["buffer_size", "optimize_memory_usage"], "max_replay_bytes"),
+    **dict.fromkeys(["replay_buffer_class", "replay_buffer_kwargs", "n_sampled_goal", "goal_selection_strategy"], "hindsight"),
     "gradient_steps": "n_critic_updates",
     "train_freq": "n_steps",
     "learning_starts": "target_kl",
@@ -172,6 +171,7 @@ def check_names(owner: str, names: Iterable[str], valid: list[str]) -> None:
             continue
         if name in PEER_ARGUMENTS:
             nearest = f" The nearest setting here is {PEER_ARGUMENTS[name]!r}." * (PEER_ARGUMENTS[name] in valid)
+            nearest += " It does HerReplayBuffer's work, and is on by itself." * ("hindsight" in nearest)
             raise TypeError(f"{owner} has no argument {name!r}, which belongs to PPO, TRPO, SAC or DQN. Remove it.{nearest}")
         matches = difflib.get_close_matches(name.lower(), valid, n=1)
         hint = f"Did you mean {matches[0]!r}?" if matches else f"It takes: {', '.join(sorted(set(valid)))}."

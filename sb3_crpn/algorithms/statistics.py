@@ -58,6 +58,7 @@ class Statistics:
     clipped_action_share: float | None = None
     std: float | None = None
     noise_cost: float | None = None
+    novelty: float | None = None
     update_skipped: int = 0
     critic: CriticFit | None = None
     solve: SolveStatistics | None = None

@@ -24,12 +24,16 @@ from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
-from sb3_crpn.policies.shapes import flat_size, has_images
+from sb3_crpn.policies.shapes import flat_size, has_frames
+from sb3_crpn.replay.changes import outdated_before
+from sb3_crpn.replay.store import Summary
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.rollout import Buffer
 from sb3_crpn.schedule import UpdateSchedule
 
 MAX_FEATURES = 2**16
+WORK = dict(n_critic_updates=64, batch_size=512)
+FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
 ROUND = 8192  # samples between fresh targets
 PASSES = 2  # over each round's examples
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
@@ -41,11 +45,13 @@ FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it ends no episode
 
 
+def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
+    return not only_flattens(policy.pi_features_extractor) or any(True for _ in policy.pi_features_extractor.parameters())
+
+
 def obstacle(policy: ActorCriticPolicy) -> str | None:
     """Why this critic cannot serve a policy, if it cannot."""
-    if has_images(policy.observation_space):
-        return "the observations hold images"
-    if (width := flat_size(policy.observation_space)) > MAX_FEATURES:
+    if not _has_own_extractor(policy) and (width := flat_size(policy.observation_space)) > MAX_FEATURES:
         return f"the observations have {width:,} features, and it takes at most {MAX_FEATURES:,}"
     hidden = has_custom_distribution(policy) and not Actor.of(policy).shows_distribution
     if hidden or not any(model.serves(policy) for model in ACTION_MODELS.values()):
@@ -91,22 +97,23 @@ class ActionValueCritic(Part):
         net_arch = net_arch_in(settings["policy_kwargs"])
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, gae_lambda=0.8, normalize_advantage=True, adaptive_kl=False)
+        work = FRAME_WORK if has_frames(policy.observation_space) else WORK
         return replace(
             (own := model.recipe(policy)),
-            defaults=defaults | dict(momentum=0.0, n_critic_updates=64, batch_size=512, **own.defaults),
+            defaults=defaults | dict(momentum=0.0, **work, **own.defaults),
             batch_steps=256,
             min_steps=8,
             action_model=name,
             critic_layers=list(map(int, layers or [128, 128])),
-            critic_extractor=not only_flattens(policy.pi_features_extractor),
+            critic_extractor=_has_own_extractor(policy),
         )
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
         actions = ACTION_MODELS[str(recipe.action_model)](policy)
         extractor = policy.make_features_extractor() if recipe.critic_extractor else None
-        network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions.n_inputs, actions.n_outputs)
-        network.to(policy.device)
+        sizes = recipe.critic_layers, actions.n_inputs, actions.n_outputs
+        network = QNetwork(policy.observation_space, extractor, *sizes, policy.normalize_images).to(policy.device)
         return cls(str(recipe.action_model), network, Soap(network, one_hot=[network.first] * network.looks_up))
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
@@ -118,12 +125,18 @@ class ActionValueCritic(Part):
         if not self.experience:
             self.prior_skill = _skill(actor, data)
         self.experience += len(rollout.rewards)
-        new = replay.at(replay.latest(len(rollout.rewards)))
+        new = replay.at(ids := replay.latest(len(rollout.rewards)))
+        if data.hindsight is not None:
+            data.hindsight.check(ids)
         earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(new.rewards)
-        if self.reward_limit.has_fallen_from(earlier):
+        if (start := outdated_before(replay, len(new.rewards))) is not None:
+            replay.outdate(start)
+            self.experience, self.error, self.reward_limit = replay.summary().size, 1.0, RewardLimit().after(new.rewards)
+        # What has set the values' scale may be gone: old rewards, extreme ones, or novelty alone
+        if start is not None or self.reward_limit.has_fallen_from(earlier) or self.reward_limit.largest > earlier.largest == 0:
             network.values.forget()
         if settings.normalize_observations or network.extractor is None:
-            network.observations.observe(new.obs, keep_whole=network.extractor is not None)
+            network.observe(new.obs)
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
 
@@ -141,7 +154,7 @@ class ActionValueCritic(Part):
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
         progress = (replay.end - replay.first) / min(WARM_UP_STEPS * 10**skill, replay.capacity)
         warmth = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
-        youth = min(MATURE_STEPS / self.experience, 1.0)
+        youth = min(MATURE_STEPS / self.experience, 1.0) ** 0.5
         limit = math.inf
         if settings.target_kl is not None:
             sample = data.rollout.steps[:64]
@@ -150,14 +163,20 @@ class ActionValueCritic(Part):
                     actor.distribution(sample.obs, sample.actions)
                 )
             # A step that ends episodes also cuts short the data that would correct it
-            share = min(max(2 * youth, 0.5), 1.0) * (1 - replay.summary().ending / 2)
+            share = youth * (1 - replay.summary().ending / 2)
             limit = min(settings.target_kl * share * warmth, longest * warmth**skill)
-        rate = settings.learning_rate * self._signal_share() * youth**0.5
+        rate = settings.learning_rate * self._signal_share() * youth
         return UpdateSchedule(settings.gamma, limit, rate, warmth, skill)
 
     def _signal_share(self) -> float:
         """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, and so averages more."""
         return min(max((1 - self.error) / CLEAR_SHARE, (WARM_UP_STEPS / self.experience) ** 2, 0.1), 1.0)
+
+    def _typical_gain(self, steps: Summary) -> float:
+        """About the rewards' mean distance from their mean, which for a rare prize is what it brings in a step."""
+        if steps.reward_variance <= (1e-6 * steps.mean_reward) ** 2:
+            return abs(steps.mean_reward) / 100 or 1.0
+        return steps.reward_variance / max(min(self.reward_limit.largest, self.reward_limit.limit), steps.reward_variance**0.5)
 
     def _sampler(self, data: Data, actor: Actor, settings: Settings) -> ReplaySampler:
         return ReplaySampler(data, self.network, ACTION_MODELS[self._action_model](actor.policy), actor, settings.rng)
@@ -169,13 +188,15 @@ class ActionValueCritic(Part):
         per_round = max(n_samples // n_rounds, settings.batch_size)
         n_batches, n_examples = round(per_round / settings.batch_size), max(per_round // PASSES, settings.batch_size)
         rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
+        reward_limit = self.reward_limit.limit
+        bonus = schedule.novelty * self._typical_gain(sampler.replay.summary(reward_limit))
         with portable_kernels(self.network):
             for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                examples, steps = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, self.reward_limit.limit)
+                examples, steps = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, reward_limit, bonus)
                 order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
                 error = self._fit_round(examples, th.as_tensor(order, device=examples.returns.device), own_rates)
         self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
-        obs, values = sampler.state_values(sampler.draw_states())
+        obs, values = sampler.state_values()
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
         return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
 
@@ -196,10 +217,10 @@ class ActionValueCritic(Part):
 
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)
-        steps, distribution, outputs, visits = sampler.states(sampler.draw_states())
-        local = sampler.actions.local_model(
-            outputs, distribution, exploration.targets(self.experience, settings), visits, settings
-        )
+        steps, distribution, outputs = sampler.states()
+        local = sampler.actions.local_model(outputs, distribution, exploration.targets(self.experience, settings), settings)
+        if self.network.values.std == 0:  # it has been fitted to nothing yet
+            local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)
         # Noise is paid for at every step, but not beyond an episode's end
         horizon = 1 / max(1 - settings.gamma, sampler.replay.summary().termination_rate / 10, 1e-3)
         horizon = min(horizon, COST_HORIZON + sampler.ending * horizon)

@@ -10,6 +10,7 @@ from sb3_crpn.actions.base import LocalModel
 from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.replay.hindsight import Hindsight
 from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.normalization import Normalization
@@ -23,6 +24,7 @@ class Data(NamedTuple):
     rollout: Rollout
     replay: Store | None
     normalization: Normalization
+    hindsight: Hindsight | None = None
 
 
 @dataclass(frozen=True)

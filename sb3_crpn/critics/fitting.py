@@ -17,6 +17,7 @@ from sb3_crpn.solvers.model import NumericalError
 MIN_VARIANCE = 1e-4  # in standardized units
 FLOOR = 0.25  # of the mean variance, so that what the critic has yet to learn is never passed over as noise
 BETA = 0.5
+OFFSET_RATE = 0.5
 aten = th.ops.aten
 
 
@@ -45,9 +46,16 @@ class Examples(NamedTuple):
             yield Examples(map_obs(lambda x, index=index: x.index_select(0, index), self.states), *others)
 
 
-def loss_slopes(outputs: th.Tensor, examples: Examples) -> tuple[th.Tensor, th.Tensor]:
+class Errors(NamedTuple):
+    """Of the action values: (n, 1), and their weighted mean."""
+
+    each: th.Tensor
+    offset: th.Tensor
+
+
+def loss_slopes(outputs: th.Tensor, examples: Examples) -> tuple[th.Tensor, Errors]:
     """
-    The loss's derivative in the outputs, and the errors ``e`` of the action values.
+    The loss's derivative in the outputs, and the errors. The loss takes those less their offset, as ``e``.
 
     With the predicted variance ``v`` of the return, the loss is ``sum w (e^2 / v + log v) / 2``, plus the extras' weighted
     squared errors, halved. ``w = v^BETA`` is held constant (Seitzer et al., 2022), and so is a divisor that gives the
@@ -64,13 +72,14 @@ def loss_slopes(outputs: th.Tensor, examples: Examples) -> tuple[th.Tensor, th.T
     weights /= total
     of_extras = outputs[:, -1 - examples.extras.shape[1] : -1] - examples.extras
     of_extras.mul_(examples.weights).mul_(emphasis.mean() / total)
-    of_variance = th.addcdiv(errors.new_ones(()), errors.square(), variance, value=-1).mul_(spread).mul_(weights).div_(2)
+    centered = errors - (offset := (weights * errors).sum())
+    of_variance = th.addcdiv(errors.new_ones(()), centered.square(), variance, value=-1).mul_(spread).mul_(weights).div_(2)
     slopes = th.cat([outputs.new_zeros(count, outputs.shape[1] - of_extras.shape[1] - 1), of_extras, of_variance], 1)
-    return slopes.scatter_(1, examples.columns, (weights * errors / n_columns).expand(-1, n_columns)), errors
+    return slopes.scatter_(1, examples.columns, (weights * centered / n_columns).expand(-1, n_columns)), Errors(errors, offset)
 
 
 @th.no_grad()
-def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], th.Tensor]:
+def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], Errors]:
     """Of the loss, for each trainable parameter in order, and the errors."""
     layers, heads, features = network.hidden_layers(), network.heads(), examples.states
     if network.extractor is not None:
@@ -122,7 +131,9 @@ def fit(network: QNetwork, optimizer: Soap, examples: Examples, order: th.Tensor
     for minibatch, rate in zip(examples.minibatches(order, min(len(rates), len(order))), rates, strict=False):
         found, own = gradients(network, minibatch)
         optimizer.step(found, rate)
-        errors.append(own)
+        # Over a long horizon all values drift together. Left to the optimizer, those of low weight would lag behind.
+        network.head.bias.data.sub_(own.offset, alpha=OFFSET_RATE)
+        errors.append(own.each)
     if not math.isfinite(error := float(th.cat(errors).square().mean())):
         raise NumericalError("the critic's loss is not finite")
     return error

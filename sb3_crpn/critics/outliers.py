@@ -31,6 +31,10 @@ class RewardLimit(Part):
     steps: int = 0
 
     @property
+    def largest(self) -> float:
+        return max(self.sizes, default=0.0)
+
+    @property
     def limit(self) -> float:
         confirmed = self.sizes[0] if self.sizes else math.inf
         if not (wild := [time for size, time in zip(self.sizes, self.times, strict=True) if size > WILD * confirmed]):
@@ -46,7 +50,7 @@ class RewardLimit(Part):
 
     def has_fallen_from(self, earlier: "RewardLimit") -> bool:
         """Whether rewards that a critic has learned from are now doubted, and so large that they have set its scale."""
-        return bool(earlier.sizes) and min(earlier.limit, earlier.sizes[-1]) > WILD / DOUBTED * self.limit
+        return min(earlier.limit, earlier.largest) > WILD / DOUBTED * self.limit
 
     def clip(self, rewards: np.ndarray) -> np.ndarray:
         limit = self.limit

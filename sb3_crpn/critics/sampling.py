@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_crpn.actions.base import ActionModel, Outputs, Visits
+from sb3_crpn.actions.base import ActionModel, Outputs
 from sb3_crpn.critics import targets
 from sb3_crpn.critics.base import Data
 from sb3_crpn.critics.fitting import Examples
@@ -22,10 +21,12 @@ from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 SEGMENT = 16  # steps that one return may look ahead
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
-MAX_VISITS = 2**18
-N_STATES = 512
+N_STATES = 1024
+N_REFERENCES = 256
 RECENT_STEPS = 2048
-RECENT_SHARE = 0.25
+RECENT_SHARE = 1 / 3
+HINDSIGHT_SHARE = 0.75
+HINDSIGHT_SEGMENT = 4  # the actions that follow were meant for another goal
 
 
 class _Seen(NamedTuple):
@@ -45,6 +46,7 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.rollout.rewards))
         self.masked = scaling_of(actor.policy).needs_masks
+        self.hindsight, self.relabelled_share = data.hindsight, 0.0 if data.hindsight is None else HINDSIGHT_SHARE
         self.ending = self.replay.summary().ending
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -52,6 +54,11 @@ class ReplaySampler:
 
     def _tensor(self, arrays: Any) -> Any:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
+
+    def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
+        """``goals`` are those of ``Hindsight``, or negative for a row's own."""
+        rows = self.replay.at(ids)
+        return rows if self.hindsight is None else rows._replace(obs=self.hindsight.relabelled(rows.obs, goals))
 
     def _both_views(self, obs: Any) -> tuple[PyTorchObs, PyTorchObs]:
         """The policy's, and the critic's."""
@@ -65,12 +72,12 @@ class ReplaySampler:
         return self.actor.distribution(obs, actions if self.replay.action_space.shape else actions[:, 0], masks)
 
     @th.no_grad()
-    def _look_at(self, ids: np.ndarray) -> _Seen:
+    def _look_at(self, rows: Rows) -> _Seen:
         """
         Where a step's mask is not known, its action is the only one that is known to be legal. Where there is no action
         either, the state's own fitted value stands in, so that no illegal action counts.
         """
-        rows, masks, moments = self.replay.at(ids), None, self.network.values
+        masks, moments = None, self.network.values
         (obs, states), actions = self._both_views(rows.obs), self._tensor(rows.actions).float()
         if self.masked:
             known = np.any(self._masks(rows), axis=1)
@@ -82,52 +89,73 @@ class ReplaySampler:
         values = rescale(moments.mean, moments.std * (moments.count > 0), values)  # an untrained network adds nothing
         return _Seen(states, actions, values, corrections)
 
-    def draw_states(self) -> np.ndarray:
-        return self.replay.draw(min(N_STATES, self.block), self.rng, self.recent, recent_share=0.5)
+    def _draw(self, count: int) -> np.ndarray:
+        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
 
-    def state_values(self, ids: np.ndarray) -> tuple[PyTorchObs, np.ndarray]:
-        """Those states as the policy sees them, and their values in the units of the rewards that it is given."""
-        obs = self._tensor(self.normalization.to_policy(self.replay.observations(ids)))
-        return obs, self._look_at(ids).values.cpu().numpy() / self.normalization.reward_unit
+    def state_values(self) -> tuple[PyTorchObs, np.ndarray]:
+        """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
+        rows = self.replay.at(self._draw(min(N_STATES // 2, self.block)))
+        obs = self._tensor(self.normalization.to_policy(rows.obs))
+        return obs, self._look_at(rows).values.cpu().numpy() / self.normalization.reward_unit
 
-    def states(self, ids: np.ndarray) -> tuple[Batch, Any, Outputs, Visits | None]:
+    def states(self) -> tuple[Batch, Any, Outputs]:
         """
-        Those states with new actions, the policy's distribution and the critic there, and what was done in them before.
+        Some states with new actions, and the policy's distribution and the critic there.
         Where a mask is not known, the policy is taught to rank all actions.
         """
-        rows, masks = self.replay.at(ids), None
+        ids = self._draw(min(N_STATES, self.block))
+        goals = np.full(len(ids), -1)
+        if self.hindsight is not None:
+            goals = np.where(self.rng.random(len(ids)) < self.relabelled_share, self.hindsight.later_goals(ids, self.rng), -1)
+        rows, masks = self._rows(ids, goals), None
         if self.masked:
             masks = self._tensor(self._masks(rows) | ~self._masks(rows).any(1, keepdims=True))
         obs, states = self._both_views(rows.obs)
         distribution, at_states = self._distribution(obs, self._tensor(rows.actions).float(), masks), self.network.at(states)
         with th.no_grad():
             drawn = self.actions.draw(distribution, self.rng)
-        outputs = at_states if self.network.values.std > 0 else lambda actions: 0 * at_states(actions)
         steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
-        return steps, distribution, outputs, self._visits(rows)
+        return steps, distribution, at_states
 
-    def _visits(self, rows: Rows) -> Visits | None:
-        if not isinstance(self.network.space, spaces.Discrete):
-            return None
-        past = self.replay.at(self.replay.steps(recent=MAX_VISITS))
-        return np.ravel(rows.obs), np.ravel(past.obs), past.actions
+    def _runs(self, count: int) -> list[np.ndarray]:
+        """About ``count`` steps in runs. For each row: its id, its goal, whether it is a step, its reward and its termination."""
+        n_relabelled = int(self.relabelled_share * count)
+        ids, is_step = self.replay.segments(self._draw(count - n_relabelled), SEGMENT, self.rng)
+        played = [ids, np.full(len(ids), -1), is_step, *self.replay.outcomes(ids)]
+        if self.hindsight is None or not n_relabelled:
+            return played
+        ids, is_step = self.replay.segments(self._draw(n_relabelled), HINDSIGHT_SEGMENT, self.rng, past_terminations=True)
+        starts = np.append(True, ~is_step[:-1])
+        goals = self.hindsight.later_goals(ids[starts], self.rng)[starts.cumsum() - 1]
+        rewards, terminated = self.replay.outcomes(ids)
+        rewards[is_step], terminated[is_step] = self.hindsight.outcomes(ids[is_step], goals[is_step])
+        return [np.append(*pair) for pair in zip(played, [ids, goals, is_step, rewards, terminated], strict=True)]
 
     @th.no_grad()
-    def examples(self, count: int, gamma: float, gae_lambda: float, reward_limit: float) -> tuple[Examples, np.ndarray]:
+    def examples(
+        self, count: int, gamma: float, gae_lambda: float, reward_limit: float, bonus: float = 0.0
+    ) -> tuple[Examples, np.ndarray]:
         """
         About ``count`` steps, and the places of those among the rows. The returns are in the rewards' units, as is a
-        state's value if it is the first of the extras.
+        state's value if it is the first of the extras. A step is paid ``bonus`` times the novelty of where it leads.
         """
         replay, network, rng = self.replay, self.network, self.rng
-        ids, is_step = replay.segments(replay.draw(count, rng, self.recent, RECENT_SHARE), SEGMENT, rng)
-        blocks = [self._look_at(block) for block in np.array_split(ids, max(round(len(ids) / self.block), 1))]
+        ids, goals, is_step, rewards, terminated = self._runs(count)
+        parts = np.array_split(np.arange(len(ids)), max(round(len(ids) / self.block), 1))
+        blocks = [self._look_at(self._rows(ids[part], goals[part])) for part in parts]
         seen = _Seen(*(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True)))
-        rewards, terminated = replay.outcomes(ids)
         goes_on = is_step & ~terminated
         values, corrections = (each.cpu().numpy().astype(float) for each in (seen.values, seen.corrections))
         rewards = rewards.astype(float).clip(-reward_limit, reward_limit)
+        if bonus:
+            flat = network.extractor is None and not network.looks_up
+            points = seen.states if flat else network.at(seen.states).sums
+            rarity = targets.novelty(points, points[self._tensor(rng.integers(len(ids), size=N_REFERENCES))])
+            rewards += bonus * goes_on * np.roll(rarity.cpu().numpy(), -1)
         returns = targets.lambda_returns(rewards, values, gamma * goes_on, gae_lambda * corrections * is_step)
-        staleness = self._tensor((replay.end - 1 - ids[:, None]) / (replay.end - replay.first))
+        # A goal from an episode's future hides the risks that it survived. Such steps count as older than any, so that they
+        # teach the critic, but are outvoted wherever played steps say otherwise.
+        staleness = self._tensor(((replay.end - 1 - ids) / (replay.end - replay.current) + (goals >= 0))[:, None])
         extras = seen.values[:, None] if self.actions.n_outputs > 1 else staleness[:, :0]
         weights = th.ones_like(extras)
         if network.change_head is not None:

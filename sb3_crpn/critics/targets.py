@@ -8,6 +8,7 @@ from sb3_crpn.rollouts.batch import discounted_sums
 
 SAMPLED_CHANGES = 1024
 MIN_CHANGE = 0.02
+BANDWIDTH = 0.05  # of the mean squared distance between states
 
 
 def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray, corrections: np.ndarray) -> np.ndarray:
@@ -24,6 +25,14 @@ def common_level(steps: Summary, gamma: float) -> float:
     mean = steps.mean_reward
     offset = mean**3 / (mean**2 + 4 * steps.reward_variance) if mean**2 else 0.0
     return offset / max(1 - gamma * (1 - steps.termination_rate), 1 / steps.size)
+
+
+def novelty(points: th.Tensor, references: th.Tensor) -> th.Tensor:
+    """Minus the logarithm of the references' density at each of the (n, width) points, standardized: (n,)."""
+    points, references = points - references.mean(0), references - references.mean(0)
+    squares = th.addmm(references.square().sum(1), points, references.T, alpha=-2).add_(points.square().sum(1, keepdim=True))
+    rarity = squares.mul_(-1 / (BANDWIDTH * squares.mean() + 1e-30)).clamp_(min=-60).logsumexp(1).neg_()
+    return ((rarity - rarity.mean()) / (rarity.std() + 1e-3)).clamp_(max=4)
 
 
 def changes(features: th.Tensor, goes_on: th.Tensor, directions: th.Tensor) -> th.Tensor:

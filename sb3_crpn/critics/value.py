@@ -16,7 +16,7 @@ from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
-from sb3_crpn.policies.shapes import has_images
+from sb3_crpn.policies.shapes import has_frames
 from sb3_crpn.rollouts.batch import discounted_sums
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
 from sb3_crpn.schedule import UpdateSchedule
@@ -33,7 +33,7 @@ class ValueCritic(Part):
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
-        dimensions, images = get_action_dim(policy.action_space), has_images(policy.observation_space)
+        dimensions, images = get_action_dim(policy.action_space), has_frames(policy.observation_space)
         defaults = dict(
             critic="value",
             gamma=0.995,

@@ -18,7 +18,7 @@ class Damping(NamedTuple):
     """
     How far a norm must hold back the directions that barely move the actions: the noisier the gradient, the more.
 
-    :param overall: Added to every eigenvalue of the Fisher matrix
+    :param overall: Added to every eigenvalue of the Fisher matrix, in a layer in units of its inputs' mean square
     :param outputs: Added to those of each layer's output factor, in units of their mean
     """
 

@@ -17,7 +17,7 @@ from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.rollout import Rollout
 
-OUTPUT_DAMPING = 0.05
+DAMPING = Damping(overall=0.03, outputs=0.05)
 PROBE_EVERY = 8  # its trust changes slowly, and measuring it costs as much as a solve
 ACCURACY = Accuracy(tolerance=0.1, max_products=2)  # its products pass through the critic, which is no more exact than this
 
@@ -48,7 +48,7 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings)
         product if curved else None,
         [partial(product, rows=rows) for rows in halves if curved],
         share,
-        Damping(local.damping, OUTPUT_DAMPING),
+        DAMPING,
         ACCURACY,
         sampling_error(terms, share),
         PROBE_EVERY,

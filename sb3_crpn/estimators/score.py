@@ -12,13 +12,11 @@ from sb3_crpn.estimators import derivatives
 from sb3_crpn.estimators.base import Accuracy, Damping, Estimate, sampling_error
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.shapes import has_images
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
-DAMPING = Damping(overall=0.3, outputs=1.5)
-IMAGE_DAMPING = Damping(overall=0.01, outputs=1.5)  # pixels are not standardized, so their factors' eigenvalues are small
+DAMPING = Damping(overall=0.6, outputs=1.5)
 TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of float32 products
 MAX_PRODUCTS, MAX_COSTLY_PRODUCTS = 100, 3
 
@@ -57,7 +55,7 @@ def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings)
         partial(_mean, sums, size(for_hessian)) if sums else None,
         [partial(_mean, [each], size(for_hessian)) for each in sums],
         share,
-        IMAGE_DAMPING if has_images(actor.policy.observation_space) else DAMPING,
+        DAMPING,
         Accuracy(TOLERANCE, MAX_COSTLY_PRODUCTS if settings.costly_products else MAX_PRODUCTS),
         error,
     )

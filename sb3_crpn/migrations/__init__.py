@@ -23,14 +23,19 @@ def upgrade_model(model: Any, version: int) -> None:
             module.upgrade_model(model)
 
 
-def upgrade_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
-    """They come without a version, as ``set_parameters`` reads nothing else. The policy's are brought up as they load."""
+def upgrade_parameters(parameters: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    """
+    They come without a version, as ``set_parameters`` reads nothing else. The policy's are brought up as they load.
+
+    :param like: The state of the model's parts
+    """
     parameters = dict(parameters)
     if "_memory" in parameters:
         parameters["_parts"] = format_1.parts_state(parameters.pop("_memory"))
-    for module in (format_2, format_3):
-        if module.is_parts_state(parameters.get("_parts", {})):
-            parameters["_parts"] = module.parts_state(parameters["_parts"])
+    if format_2.is_parts_state(parameters.get("_parts", {})):
+        parameters["_parts"] = format_2.parts_state(parameters["_parts"])
+    if format_3.is_parts_state(parameters.get("_parts", {})):
+        parameters["_parts"] = format_3.with_choices_as_inputs(format_3.parts_state(parameters["_parts"]), like)
     return parameters
 
 

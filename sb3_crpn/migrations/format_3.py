@@ -11,7 +11,10 @@ STEP, TERMINAL, CUT_OFF = range(3)
 
 
 def upgrade_attributes(attributes: dict[str, Any]) -> None:
-    attributes["_recipe"].pop("given", None)
+    for name in ("given", "max_hold"):
+        attributes["_recipe"].pop(name, None)
+    if "alpha" in attributes:
+        attributes["hindsight"] = False  # its environment's compute_reward has never been checked
     attributes["_normalized"] = attributes.get("_last_original_obs") is not None
     if attributes.get("max_replay_bytes") == 2**29:  # the default, which was for float32 rows without episodes' ends
         attributes["max_replay_bytes"] = 2**31
@@ -35,6 +38,7 @@ def parts_state(state: dict[str, Any]) -> dict[str, Any]:
     critic = dict(state["critic"])
     actions = critic.pop("actions", {})
     exploration = dict(kind="exploration", max_log_std=actions.get("ceiling"), noise_cost=actions.get("noise_cost", 1.6))
+    exploration["variety"] = float(critic.get("experience", 0))  # a policy that has trained does not start to search
     critic["reward_limit"] = critic.pop("ceiling") | dict(kind="reward limit")
     if "network" in critic:
         width = critic["network"]["head.weight"].shape[1]
@@ -45,6 +49,22 @@ def parts_state(state: dict[str, Any]) -> dict[str, Any]:
         critic |= dict(network=critic["network"] | added, optimizer=optimizer, prior_skill=float(critic.pop("pretrained")))
     action_range = dict(kind="action range", stage="untested", wanted=0.0)
     return state | dict(critic=critic, exploration=exploration, action_range=action_range)
+
+
+def with_choices_as_inputs(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    """
+    Several choices only added up. As inputs of weight zero they give the same values, and the optimizer starts afresh.
+
+    :param like: The state of the parts that are to take it
+    """
+    critic = state["critic"]
+    if "network" not in critic or critic["kind"] != like["critic"]["kind"] or not critic["kind"].startswith("categorical"):
+        return state
+    weight = critic["network"]["first.weight"]
+    if (added := like["critic"]["network"]["first.weight"].shape[1] - weight.shape[1]) <= 0:
+        return state
+    network = critic["network"] | {"first.weight": th.nn.functional.pad(weight, (0, added))}
+    return state | dict(critic=critic | dict(network=network, optimizer=dict(count=0)))
 
 
 def scaling_state(state: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
@@ -79,4 +99,4 @@ def replay_contents(contents: dict[str, Any], checksum: Callable[..., int], to_e
         played=is_step,
         masks=None if masks is None else masks[source],
     )
-    return dict(format=4, spaces=None, checksum=None, rows=rows)
+    return dict(format=4, spaces=None, checksum=None, rows=rows, n_outdated=0)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_crpn.policies.boards import extractor_for
 from sb3_crpn.policies.memory import Memory, with_memory
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.standalone import save_standalone
@@ -27,6 +28,7 @@ def build_policy(
     policy_kwargs: dict[str, Any],
     decays: Any,
 ) -> ActorCriticPolicy:
+    policy_kwargs = extractor_for(policy_class, observation_space) | policy_kwargs
     if decays:
         observation_space, policy_kwargs = Memory(observation_space, action_space, decays), with_memory(policy_kwargs)
     if isinstance(net_arch := net_arch_in(policy_kwargs), dict):

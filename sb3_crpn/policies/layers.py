@@ -12,6 +12,8 @@ import torch as th
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
+from sb3_crpn.policies.boards import FlatBoards
+
 
 class _InUnits(nn.Module):
     change_units: Callable[[Any], Any]
@@ -55,8 +57,8 @@ def plain_class(module: nn.Module) -> type:
 
 
 def only_flattens(extractor: nn.Module) -> bool:
-    """Whether a features extractor for observations without images is one of SB3's, which have no weights."""
-    return plain_class(extractor) in (FlattenExtractor, CombinedExtractor)
+    """Whether a features extractor is a stock one that does nothing else to any part of an observation but a large image."""
+    return plain_class(extractor) in (FlattenExtractor, CombinedExtractor, FlatBoards)
 
 
 def last_linear(head: nn.Module) -> nn.Linear | None:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_crpn.migrations.policies import opens_older_standardizers
-from sb3_crpn.policies.shapes import is_image, part, parts_of
+from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals, is_image, part, parts_of
 
 OBSERVATION_CLIP = 10.0
 NO_CLIP = 1e30
@@ -63,7 +63,7 @@ class Standardizer(Moments):
     """
     Standardizes by the units in force, at first the identity. They move towards the statistics only when told to.
 
-    :ivar whole: 1 for the features that stay as they are, since they may be ids
+    :ivar whole: 1 for the features that stay as they are, since they may be ids or one-hot
     """
 
     shift: th.Tensor
@@ -89,7 +89,8 @@ class Standardizer(Moments):
         array, spared = samples.cpu().numpy(), math.ceil(len(samples) / 100) * (len(samples) > 3)
         array = array if array.dtype.kind == "f" and array.itemsize >= 4 else array.astype(np.float64)
         candidates = self.whole > 0.5 if self.count >= 1 else th.ones_like(self.whole)
-        self.whole.copy_(candidates * th.as_tensor(keep_whole and (array == array.round()).all(0), device=self.whole.device))
+        raw = (array == array.round() if keep_whole else (array == 0) | (array == 1)).all(0)
+        self.whole.copy_(candidates * th.as_tensor(raw, device=self.whole.device))
         by_feature = np.moveaxis(array, 0, -1).copy()  # sorting is several times as fast along the last axis
         by_feature.sort()
         low, high = by_feature[..., spared], by_feature[..., -1 - spared]
@@ -116,20 +117,25 @@ class Standardizer(Moments):
 
 
 class Standardizers(nn.ModuleList):
-    """One for each Box in an observation, except images."""
+    """One for each Box in an observation, except images unless they are to be read ``flat``."""
 
-    def __init__(self, space: spaces.Space):
-        boxes = {key: each for key, each in parts_of(space).items() if isinstance(each, spaces.Box) and not is_image(each)}
+    pools_goals = False
+
+    def __init__(self, space: spaces.Space, flat: bool = False):
+        boxes = {key: each for key, each in parts_of(space).items() if isinstance(each, spaces.Box)}
+        boxes = {key: each for key, each in boxes.items() if flat or not is_image(each)}
         super().__init__(Standardizer(box.shape) for box in boxes.values())
-        self.keys = list(boxes)
+        self.keys, self.pools_goals = list(boxes), has_goals(space)
 
     def by_key(self) -> dict[str | None, Any]:
         return dict(zip(self.keys, self, strict=True))
 
     def observe(self, obs: Any, keep_whole: bool) -> None:
-        """Merge a batch into the statistics. With ``keep_whole``, features that have only been whole numbers stay raw."""
+        """Merge a batch into the statistics. Features that have only been 0 or 1 stay raw, or with ``keep_whole`` whole."""
         for key, standardizer in self.by_key().items():
             samples = th.as_tensor(part(obs, key), device="cpu")
+            if key == DESIRED and self.pools_goals:  # in hindsight, anything that was achieved may be desired
+                samples = th.cat([samples, th.as_tensor(obs[ACHIEVED], device="cpu")])
             for chunk in samples.split(max(MERGED_NUMBERS // samples[0].numel(), 1)):
                 standardizer.observe(chunk, keep_whole)
 

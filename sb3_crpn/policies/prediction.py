@@ -44,21 +44,34 @@ def predict(
         return _act(policy, observation, state, episode_start, deterministic, action_masks)
 
     obs, vectorized = _as_batch(memory, observation)
-    count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-    starts = np.broadcast_to(np.asarray(episode_start, dtype=bool).ravel(), count)
+    starts = np.asarray(episode_start, dtype=bool)
     if state is None and action_masks is not None and episode_start is not None and not starts.all():
         state = vars(policy).get("_last_state")  # sb3-contrib's evaluate_policy drops it whenever it passes masks
     _count_stateless(policy, state is None and not starts.all())
+    features, traces = _recall(memory, obs, state, episode_start)
+    actions = _act(policy, features, None, None, deterministic, action_masks)[0]
+    vars(policy)["_last_state"] = state = (memory.remember(obs, actions, traces),)
+    return actions if vectorized else actions.squeeze(0), state
+
+
+def _recall(memory: Memory, obs: Any, state: Any, episode_start: Any) -> tuple[dict[str, Any], Any]:
+    count = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+    starts = np.broadcast_to(np.asarray(episode_start, dtype=bool).ravel(), count)
     traces = memory.blank(count) if state is None else np.asarray(state[0], np.float32)
     if traces.shape != (count, *memory.state_shape):
         raise ValueError(
             f"The state has shape {traces.shape}, but {count} observations need {(count, *memory.state_shape)}. "
             "Pass the state that the last call to predict returned, or None at first."
         )
-    features, traces = memory.recall(obs, traces, starts | (state is None))
-    actions = _act(policy, features, None, None, deterministic, action_masks)[0]
-    vars(policy)["_last_state"] = state = (memory.remember(obs, actions, traces),)
-    return actions if vectorized else actions.squeeze(0), state
+    return memory.recall(obs, traces, starts | (state is None))
+
+
+def with_traces(policy: ActorCriticPolicy, observation: Any, state: Any, episode_start: Any) -> Any:
+    """What ``predict`` would show the policy's networks: one observation, or a batch."""
+    if (memory := memory_in(policy.observation_space)) is None:
+        return observation
+    obs, vectorized = _as_batch(memory, observation)
+    return {key: each if vectorized else each[0] for key, each in _recall(memory, obs, state, episode_start)[0].items()}
 
 
 class Predicting:

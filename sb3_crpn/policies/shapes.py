@@ -6,6 +6,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+MIN_FRAME = 36  # pixels a side: the least that SB3's NatureCNN takes
+
 
 def parts_of(space: spaces.Space) -> dict[str | None, spaces.Space]:
     """The parts of a Dict by key, or any other space under the key None."""
@@ -23,6 +26,20 @@ def is_image(space: spaces.Space) -> bool:
 
 def has_images(space: spaces.Space) -> bool:
     return any(map(is_image, parts_of(space).values()))
+
+
+def is_frame(space: spaces.Space) -> bool:
+    """A large image. A smaller one is a board."""
+    return is_image(space) and sorted(space.shape or ())[-2] >= MIN_FRAME
+
+
+def has_frames(space: spaces.Space) -> bool:
+    return any(map(is_frame, parts_of(space).values()))
+
+
+def has_goals(space: spaces.Space) -> bool:
+    parts = parts_of(space)
+    return ACHIEVED in parts and DESIRED in parts and parts[ACHIEVED].shape == parts[DESIRED].shape
 
 
 def choice_sizes(space: spaces.Space) -> list[int]:

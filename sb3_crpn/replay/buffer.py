@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_crpn.policies.distributions import checked_masks
 from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.policies.shapes import choice_sizes, flattened
+from sb3_crpn.replay import hindsight
 from sb3_crpn.replay.store import Steps, Store
 from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
 
@@ -21,6 +22,10 @@ class Replay(Store):
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int, device: th.device):
         super().__init__(observation_space, action_space, max_bytes)
         self.device, self.memory = device, memory_in(observation_space)
+        self.keeps_infos = False
+
+    def packed(self, infos: Any) -> np.ndarray | None:
+        return hindsight.packed(infos) if self.keeps_infos else None
 
     def _observed(self, obs: Any) -> Any:
         return obs if self.memory is None else self.memory.without_traces(obs)
@@ -49,10 +54,13 @@ class Replay(Store):
         :param action_masks: Those at ``obs``. Without them, a masked model knows only that ``action`` was legal.
         """
         count, space = max(np.size(reward), 1), self.memory.observed if self.memory else self.observation_space
-        obs, next_obs = _checked("obs", obs, space, count), _checked("next_obs", next_obs, space, count)
-        action = _checked("action", action, self.action_space, count).reshape(count, -1)
-        reward = _checked("reward", reward, spaces.Box(-np.inf, np.inf, (1,)), count)[:, 0]
-        done = _checked("done", done, spaces.MultiBinary(1), count)[:, 0] > 0
+        obs, next_obs = (
+            checked("replay_buffer.add", "obs", obs, space, count),
+            checked("replay_buffer.add", "next_obs", next_obs, space, count),
+        )
+        action = checked("replay_buffer.add", "action", action, self.action_space, count).reshape(count, -1)
+        reward = checked("replay_buffer.add", "reward", reward, spaces.Box(-np.inf, np.inf, (1,)), count)[:, 0]
+        done = checked("replay_buffer.add", "done", done, spaces.MultiBinary(1), count)[:, 0] > 0
         infos = [infos] if isinstance(infos, dict) else infos
         if np.shape(infos) != (count,) or not all(isinstance(info, dict) for info in infos):
             raise ValueError(f"replay_buffer.add needs an info dictionary for each of {count} rewards, not {infos!r}.")
@@ -63,7 +71,7 @@ class Replay(Store):
             action_masks = checked_masks(action_masks, self.action_space, count)
             if (as_masks(self.action_space, action) & ~action_masks).any():
                 raise ValueError(f"replay_buffer.add was given the action {action.tolist()}, which its action_masks forbid.")
-        step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks)
+        step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks, self.packed(infos))
         self.record(Steps.stack([step]), np.ones(count, dtype=bool), played=False)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples | DictReplayBufferSamples:
@@ -107,12 +115,12 @@ def _equal_rows(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
     return (stored.reshape(len(stored), -1) == new.reshape(len(stored), -1).astype(stored.dtype, copy=False)).all(1)
 
 
-def _checked(name: str, values: Any, space: spaces.Space, count: int) -> Any:
+def checked(caller: str, name: str, values: Any, space: spaces.Space, count: int) -> Any:
     """As arrays with a row for each of ``count`` environments."""
     if isinstance(space, spaces.Dict):
         if not isinstance(values, dict) or not values.keys() >= set(space):
-            raise ValueError(f"replay_buffer.add needs {name} as a dictionary with the keys {list(space)}, not {values!r}.")
-        return {key: _checked(f"{name}[{key!r}]", values[key], each, count) for key, each in space.items()}
+            raise ValueError(f"{caller} needs {name} as a dictionary with the keys {list(space)}, not {values!r}.")
+        return {key: checked(caller, f"{name}[{key!r}]", values[key], each, count) for key, each in space.items()}
     shape = (count, *(space.shape or (1,)))
     try:
         array = np.asarray(values, dtype=np.float64)
@@ -121,12 +129,12 @@ def _checked(name: str, values: Any, space: spaces.Space, count: int) -> Any:
     # Axes of length 1 are free. Others in another order, as an image's, would be scrambled.
     fits = array.shape == (np.prod(shape),) or [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
     if not fits or not (np.abs(array) <= np.finfo(np.float32).max).all():
-        raise ValueError(f"replay_buffer.add needs {name} as finite numbers of shape {shape}, not {values!r}.")
+        raise ValueError(f"{caller} needs {name} as finite numbers of shape {shape}, not {values!r}.")
     array = array.reshape(shape)
     if not isinstance(space, spaces.Box):
         sizes = 2 if isinstance(space, spaces.MultiBinary) else choice_sizes(space)
         if ((array < 0) | (array >= sizes) | (array % 1 != 0)).any():
-            raise ValueError(f"replay_buffer.add needs {name} as whole numbers within {space}, not {values!r}.")
+            raise ValueError(f"{caller} needs {name} as whole numbers within {space}, not {values!r}.")
     elif name != "action" and np.dtype(space.dtype).kind != "f" and (array.astype(space.dtype) != array).any():
-        raise ValueError(f"replay_buffer.add needs {name} as whole numbers of type {space.dtype}, not {values!r}.")
+        raise ValueError(f"{caller} needs {name} as whole numbers of type {space.dtype}, not {values!r}.")
     return array

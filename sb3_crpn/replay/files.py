@@ -44,7 +44,9 @@ def _checksum(arrays: Iterable[np.ndarray], text: str = "") -> int:
 def write(store: Store, file: Any) -> None:
     rows, described = store.at(np.arange(store.first, store.end)), describe_spaces(store)
     contents = dict(format=migrations.FORMAT_VERSION, spaces=described, checksum=_checksum(rows.arrays(), described))
-    pickle.dump(contents | dict(rows=rows._asdict()), file, protocol=pickle.HIGHEST_PROTOCOL)
+    pickle.dump(
+        contents | dict(rows=rows._asdict(), n_outdated=store.current - store.first), file, protocol=pickle.HIGHEST_PROTOCOL
+    )
 
 
 def read(store: Store, file: Any, name: object, normalization: Normalization) -> None:
@@ -52,9 +54,13 @@ def read(store: Store, file: Any, name: object, normalization: Normalization) ->
     try:
         contents = pickle.load(file)
         contents = migrations.upgrade_replay(contents, _checksum, normalization.to_env)
-        rows, described = Rows(**contents["rows"]), contents["spaces"]
+        rows, described, n_outdated = Rows(**contents["rows"]), contents["spaces"], contents["n_outdated"]
         sound = contents["checksum"] in (None, _checksum(rows.arrays(), described or ""))
-        sound &= contents["format"] <= migrations.FORMAT_VERSION and _is_sound(rows)
+        sound &= (
+            contents["format"] <= migrations.FORMAT_VERSION
+            and _is_sound(rows)
+            and (not n_outdated or rows.gaps[n_outdated:].any())
+        )
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{name} is damaged, or is no replay that save_replay_buffer wrote: {error!r}") from error
     if not sound:
@@ -70,11 +76,13 @@ def read(store: Store, file: Any, name: object, normalization: Normalization) ->
             f"{store.max_bytes:,}. To keep all of it, raise model.max_replay_bytes and load it again.",
             stacklevel=3,
         )
-    store.replace_rows(rows)
+    store.replace_rows(rows, n_outdated)
 
 
 def _is_sound(rows: Rows) -> bool:
-    whole = all(len(array) == len(rows.gaps) and np.isfinite(array).all() for array in rows.arrays())
+    whole = all(
+        len(array) == len(rows.gaps) and (array.dtype.kind != "f" or np.isfinite(array).all()) for array in rows.arrays()
+    )
     return bool(whole and (rows.gaps >= 0).all() and (rows.gaps < np.arange(len(rows.gaps), 0, -1)).all())
 
 

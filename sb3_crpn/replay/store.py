@@ -24,6 +24,7 @@ class Rows(NamedTuple):
     :param times: How many steps came before it in its episode
     :param played: False for a step that the user added
     :param masks: All false where they are not known, and None if none is
+    :param infos: Pickled, if they are kept
     """
 
     obs: Any
@@ -34,6 +35,7 @@ class Rows(NamedTuple):
     times: np.ndarray
     played: np.ndarray
     masks: np.ndarray | None = None
+    infos: np.ndarray | None = None
 
     def map(self, function: Any) -> "Rows":
         return Rows(*(None if field is None else map_obs(function, field) for field in self))  # type: ignore[arg-type]
@@ -43,13 +45,18 @@ class Rows(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of all steps: their number, the share that are terminations, how many pay anything, and the rewards' moments."""
+    """
+    Of all steps: their number, the share that are terminations, how many pay anything, the rewards' moments, and the largest
+    reward that was no termination's and that was one's.
+    """
 
     size: int
     termination_rate: float
     n_rewards: int
     mean_reward: float
     reward_variance: float
+    best_going_on: float
+    best_ending: float
 
     @property
     def ending(self) -> float:
@@ -67,6 +74,7 @@ class Steps(NamedTuple):
     terminated: np.ndarray
     ended: np.ndarray
     masks: np.ndarray | None
+    infos: np.ndarray | None = None
 
     @classmethod
     def stack(cls, steps: list["Steps"]) -> "Steps":
@@ -86,20 +94,20 @@ def _no_rows(observation_space: spaces.Space, action_space: spaces.Space) -> Row
 class Store:
     """
     A ring of the latest rows, as many as fit in ``max_bytes``. Memory is taken as it fills.
-    A row's id counts all the rows before it, so it stays valid from ``first`` up to ``end``.
+    A row's id counts all the rows before it, so it stays valid from ``first`` up to ``end``. Steps before ``current`` are
+    of a task that has since changed. They are kept, but are neither drawn nor summarized.
 
     :param observation_space: The policy's
     """
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int):
         self.observation_space, self.action_space = observation_space, action_space
-        self.rows, self.first, self.end, self.max_bytes = _no_rows(observation_space, action_space), 0, 0, 0
+        self.rows, self.capacity = _no_rows(observation_space, action_space), 1
+        self.first = self._current = self.end = 0
         self.resize(max_bytes)
 
     def resize(self, max_bytes: int) -> None:
-        """Take up another limit, and keep the latest rows that fit."""
-        if max_bytes == self.max_bytes:
-            return
+        """Take up another limit, and keep the latest rows that fit. Rows also widen, with their infos."""
         row_bytes = sum(array.itemsize * int(np.prod(array.shape[1:])) for array in self.rows._replace(masks=None).arrays())
         row_bytes += sum(choice_sizes(self.action_space))
         if max_bytes < MIN_ROWS * row_bytes:
@@ -107,20 +115,30 @@ class Store:
                 f"max_replay_bytes={max_bytes:,} holds fewer than {MIN_ROWS} steps of {row_bytes:,} bytes. Raise it, or "
                 'pass critic="value", which keeps no replay.'
             )
-        self.max_bytes, self.capacity = max_bytes, max_bytes // row_bytes
-        self.replace_rows(self.at(np.arange(self.first, self.end)))
+        if max_bytes // row_bytes != self.capacity:
+            rows, self.capacity = self.at(np.arange(self.first, self.end)), max_bytes // row_bytes
+            self.replace_rows(rows, self.current - self.first)
+        self.max_bytes = max_bytes
 
-    def replace_rows(self, rows: Rows) -> None:
+    def replace_rows(self, rows: Rows, n_outdated: int = 0) -> None:
         """By the latest of ``rows`` that fit. The arrays become the store's own."""
         self.end = min(len(rows.gaps), self.capacity)
         blank = _no_rows(self.observation_space, self.action_space)
         kept = rows.map(lambda array: array[len(array) - self.end :])
-        fields = [map_obs(_owned, *pair) for pair in zip(kept[:-1], blank, strict=False)]
-        self.rows, self.first = Rows(*fields)._replace(masks=None if kept.masks is None else kept.masks.copy()), 0
+        fields = [map_obs(_owned, *pair) for pair in zip(kept[:-2], blank, strict=False)]
+        self.rows, self.first = Rows._make([*fields, *(None if each is None else each.copy() for each in kept[-2:])]), 0
+        self._current = n_outdated + self.end - len(rows.gaps)
         #: For the played and the added steps, the row at which each environment stands, or -1 between episodes
         self._standing: dict[bool, np.ndarray] = {}
         #: For each limit of the rewards that is in use, the totals of those blocks that have not changed since
         self._totals: dict[float, dict[int, list[Any]]] = {}
+
+    @property
+    def current(self) -> int:
+        return max(self.first, self._current)
+
+    def outdate(self, before: int) -> None:
+        self._current, self._totals = before, {}
 
     def reset(self) -> None:
         """Forget everything, as after a change of task."""
@@ -131,7 +149,7 @@ class Store:
 
     def size(self) -> int:
         """The number of steps."""
-        return self.summary().size
+        return self.summary().size + int(np.count_nonzero(self.rows.gaps[self._places(np.arange(self.first, self.current))]))
 
     def _places(self, ids: np.ndarray) -> np.ndarray:
         return ids % self.capacity
@@ -154,7 +172,7 @@ class Store:
 
     def latest(self, count: int) -> np.ndarray:
         """The ids of the last ``count`` steps."""
-        return self.steps(recent=3 * count)[-count:]
+        return self.steps(recent=min(3 * count, self.end - self.current))[-count:]
 
     def outcomes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those steps' rewards, and whether each is a termination."""
@@ -167,15 +185,19 @@ class Store:
         for block in set(range(-(-min(self.end, self.capacity) // BLOCK))) - known.keys():
             part = slice(block * BLOCK, (block + 1) * BLOCK)
             is_step = self.rows.gaps[part] > 0
+            is_step &= (self.end - 1 - part.start - np.arange(len(is_step))) % self.capacity < self.end - self.current
             rewards = self.rows.rewards[part][is_step].astype(float).clip(-reward_limit, reward_limit)
             mean = rewards.sum() / max(len(rewards), 1)
-            counts = len(rewards), self.rows.terminated[part][is_step].sum(), np.count_nonzero(rewards)
-            known[block] = [*counts, mean, np.square(rewards - mean).sum()]
-        sizes, terminations, n_rewards, means, scatters = np.reshape([known[block] for block in sorted(known)], (-1, 5)).T
+            ends = self.rows.terminated[part][is_step]
+            best = (rewards.max(where=each, initial=-np.inf) for each in (~ends, ends))
+            known[block] = [len(rewards), ends.sum(), np.count_nonzero(rewards), mean, np.square(rewards - mean).sum(), *best]
+        totals = np.reshape([known[block] for block in sorted(known)], (-1, 7))
+        sizes, terminations, n_rewards, means, scatters = totals[:, :5].T
         size = max(sizes.sum(), 1)
         mean = sizes @ means / size
         variance = (scatters.sum() + sizes @ np.square(means - mean)) / size
-        return Summary(int(sizes.sum()), float(terminations.sum() / size), int(n_rewards.sum()), float(mean), float(variance))
+        moments = float(mean), float(variance), *totals[:, 5:].max(0, initial=-np.inf).tolist()
+        return Summary(int(sizes.sum()), float(terminations.sum() / size), int(n_rewards.sum()), *moments)
 
     def set_rewards(self, ids: np.ndarray, rewards: np.ndarray) -> None:
         self._write(ids, ids < self.end, rewards=rewards)
@@ -199,16 +221,16 @@ class Store:
         needed = np.stack([starts, np.ones_like(starts)], axis=1)
         start_ids, next_ids = (self.end - 1 + needed.cumsum().reshape(needed.shape)).swapaxes(0, 1)
         ids = np.where(starts, start_ids, np.vstack([standing, next_ids[:-1]]))
-        self._make_room(int(needed.sum()), steps.masks)
-        new = dict(gaps=0, terminated=False, masks=False)
+        self._make_room(int(needed.sum()), steps.masks, steps.infos)
+        new = dict(gaps=0, terminated=False, masks=False, infos=b"")
         self._write(start_ids, starts, obs=steps.obs, times=0, **new)
         self._write(next_ids, True, obs=steps.next_obs, times=times + 1, **new)
         taken = dict(actions=steps.actions, rewards=steps.rewards, terminated=steps.terminated, masks=steps.masks)
-        self._write(ids, True, gaps=next_ids - ids, played=played, **taken)
+        self._write(ids, True, gaps=next_ids - ids, played=played, infos=steps.infos, **taken)
         self._standing[played] = np.where(steps.ended[-1], -1, next_ids[-1])
         return ids
 
-    def _make_room(self, count: int, masks: np.ndarray | None) -> None:
+    def _make_room(self, count: int, masks: np.ndarray | None, infos: np.ndarray | None) -> None:
         self.end += count
         self.first = max(self.first, self.end - self.capacity)
         if len(self.rows.gaps) < (needed := min(self.end, self.capacity)):
@@ -219,6 +241,11 @@ class Store:
             self.rows = self.rows.map(lambda array: _lengthened(array, size))
         if masks is not None and self.rows.masks is None:
             self.rows = self.rows._replace(masks=np.zeros((len(self.rows.gaps), masks.shape[-1]), dtype=bool))
+        if infos is not None and (self.rows.infos is None or self.rows.infos.itemsize < infos.itemsize):
+            wider = np.zeros(len(self.rows.gaps), f"S{infos.itemsize * 5 // 4}")
+            if self.rows.infos is not None:
+                wider[:] = self.rows.infos
+            self.rows = self.rows._replace(infos=wider)
 
     def _write(self, ids: np.ndarray, wanted: np.ndarray | bool, **fields: Any) -> None:
         """Into those ``wanted`` rows that the ring has."""
@@ -237,14 +264,16 @@ class Store:
 
     def draw(self, count: int, rng: np.random.Generator, recent: int = 0, recent_share: float = 0.0) -> np.ndarray:
         """The ids of steps picked at random, ``recent_share`` of them from the ``recent`` last rows."""
-        found, n_rows = np.zeros(0, dtype=int), self.end - self.first
+        found, n_rows = np.zeros(0, dtype=int), self.end - self.current
         while len(found) < count:
             ages = rng.integers(np.where(rng.random(count + 64) < recent_share, min(recent, n_rows), n_rows))
             ids = self.end - 1 - ages
             found = np.append(found, ids[self.following(ids) > ids])
         return found[:count]
 
-    def segments(self, drawn: np.ndarray, length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def segments(
+        self, drawn: np.ndarray, length: int, rng: np.random.Generator, past_terminations: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """
         About as many steps as were ``drawn``, in runs of at most ``length`` within an episode, laid end to end. Each run
         ends in a termination, or else in one more row for the next observation. Gives their ids, and which are steps.
@@ -262,7 +291,7 @@ class Store:
             following = self.following(ids)
             table[runs, column] = ids
             is_step[runs, column] = stepping = (following > ids) & (column < lengths[runs])
-            going = stepping & ~self.rows.terminated[self._places(ids)]
+            going = stepping & (past_terminations | ~self.rows.terminated[self._places(ids)])
             runs, ids = runs[going], following[going]
         return table[table >= 0], is_step[table >= 0]
 

@@ -43,7 +43,8 @@ class Writer:
         self._rewards.append(step.rewards.astype(np.float32))
         self._units.append(self._normalization.reward_units(len(terminated)))
         rewards = self._rewards[-1] * self._units[-1]
-        self._waiting.append(Steps(self._obs, next_obs, step.actions, rewards, terminated, step.dones, step.action_masks))
+        extras = step.action_masks, self.replay.packed(step.infos)
+        self._waiting.append(Steps(self._obs, next_obs, step.actions, rewards, terminated, step.dones, *extras))
         self._obs = new_obs
 
     def flush(self, buffer_rewards: np.ndarray) -> None:

@@ -130,10 +130,11 @@ def _std_and_log_peak(log_std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _choices(logits: np.ndarray, masks: np.ndarray | None, ends: list[int], noise: Noise) -> tuple[np.ndarray, np.ndarray]:
     """``logits`` are laid out as masks are, and each choice's stop at one of ``ends``."""
     logits = logits if masks is None else np.where(masks, logits, -np.inf)
-    scores, starts = logits + noise.gumbel(logits.shape), [0, *ends[:-1]]
+    starts = [0, *ends[:-1]]
+    log_probs = logits - np.logaddexp.reduceat(logits, starts, axis=1).repeat(np.subtract(ends, starts), axis=1)
+    scores = log_probs + noise.gumbel(log_probs, len(ends))
     actions = np.array([scores[:, start:end].argmax(1) for start, end in zip(starts, ends, strict=True)]).T
-    chosen = logits[np.arange(len(logits))[:, None], actions + starts]
-    return actions, np.add.reduce(chosen - np.logaddexp.reduceat(logits, starts, axis=1), axis=1)
+    return actions, np.add.reduce(log_probs[np.arange(len(logits))[:, None], actions + starts], axis=1)
 
 
 def _two_logits_a_bit(logits: np.ndarray) -> np.ndarray:

@@ -19,6 +19,14 @@ class NonFiniteSampleError(ValueError):
     """An environment returned NaN or infinity."""
 
 
+def check_action_space(space: spaces.Space | None) -> None:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        raise ValueError(
+            f"The action space is a {type(space).__name__}, which SB3's policies cannot give. Pack its parts into one Box, as "
+            'under "A choice with an amount" in the manual (docs/environments.md).'
+        )
+
+
 def check_space(space: spaces.Space, role: str) -> None:
     if isinstance(space, spaces.Dict):
         for key, part in space.items():

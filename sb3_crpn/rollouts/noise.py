@@ -32,22 +32,28 @@ class Noise:
         if self.holding.chance:
             self._played = np.minimum(self._played, ages[:, None])
 
-    def _hold(self, fresh: np.ndarray) -> np.ndarray:
+    def _hold(self, fresh: np.ndarray, share: Any = 1.0) -> np.ndarray:
         chance, max_steps = self.holding
         if not chance:
             self._played = 0
             return fresh
         played = self._played
         chances = np.where(played == 1, chance, played < max_steps) * played / (played + 1)
-        kept = self.rng.random((len(fresh), 1)) < chances
+        kept = self.rng.random((len(fresh), 1)) < share * chances
         self._draws, self._played = np.where(kept, self._draws, fresh), played * kept + 1
         return self._draws
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
         return self._hold(self.rng.standard_normal(shape, np.float32))
 
-    def gumbel(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._hold(self.rng.gumbel(size=shape))
+    def gumbel(self, log_probs: np.ndarray, n_choices: int) -> np.ndarray:
+        """
+        For (environments, logits), where the illegal have minus infinity. An action that the policy finds rare is costly,
+        and is not to be repeated, so a draw is held only as far as the rarest is as likely as in uniform play.
+        """
+        legal = log_probs > -np.inf
+        rarest = np.exp(np.minimum.reduce(log_probs, axis=1, where=legal, initial=0, keepdims=True))
+        return self._hold(self.rng.gumbel(size=log_probs.shape), rarest * legal.sum(1, keepdims=True) / n_choices)
 
     def seed(self) -> int:
         return int(self.rng.integers(2**63))

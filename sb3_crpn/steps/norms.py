@@ -129,13 +129,14 @@ class FisherNorm(Part):
                 _eigen(average(f"{name}/{side}", factor)) for side, factor in zip(("outputs", "inputs"), pair, strict=True)
             )
             eigenvalues[index] = th.outer(output_values + damping.outputs * output_values.mean(), input_values)
+            eigenvalues[index] += damping.overall * input_values.mean().clamp(min=1e-6)
             blocks.append(_KroneckerBlock(index, outputs, inputs))
         if (log_std := getattr(actor.policy, "log_std", None)) in remaining:
-            eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER
+            eigenvalues[remaining.pop(log_std)] = LOG_STD_FISHER + damping.overall
         if remaining:
             index = actor.flatten(list(remaining.values()))
-            eigenvalues[index] = average("diagonal", _diagonal(log_prob, list(remaining)))
-        return _KroneckerCoordinates(blocks, (eigenvalues + damping.overall).rsqrt())
+            eigenvalues[index] = average("diagonal", _diagonal(log_prob, list(remaining))) + damping.overall
+        return _KroneckerCoordinates(blocks, eigenvalues.rsqrt())
 
 
 NORMS: dict[str, type[Norm]] = {"euclidean": EuclideanNorm, "fisher": FisherNorm}

@@ -43,13 +43,24 @@ def test_the_gradients_are_autograds_in_float64(space, extractor, layers, n_acti
     errors, spread = outputs.gather(1, columns).mean(1) - returns[:, 0], outputs[:, -1].exp()
     variance = spread + fitting.FLOOR * spread.mean().detach() + fitting.MIN_VARIANCE
     emphasis = variance.detach() ** fitting.BETA
-    loss = (emphasis * (errors**2 / variance + variance.log())).sum()
+    offset = ((emphasis / variance * errors).sum() / (emphasis / variance).sum()).detach()
+    loss = (emphasis * ((errors - offset) ** 2 / variance + variance.log())).sum()
     loss += emphasis.mean() * (weights * (outputs[:, -1 - n_extras : -1] - extras) ** 2).sum()
     loss /= 2 * (emphasis / variance.detach()).sum()
 
     found, found_errors = fitting.gradients(network, fitting.Examples(states, inputs, columns, returns, extras, weights))
     th.testing.assert_close(found, list(th.autograd.grad(loss, trained, materialize_grads=True)), rtol=0, atol=1e-10)
-    th.testing.assert_close(found_errors[:, 0], errors.detach())
+    th.testing.assert_close(tuple(found_errors), (errors.detach()[:, None], offset))
+
+
+def test_a_drift_of_all_returns_leaves_the_differences_between_values_as_they_were():
+    network, states = QNetwork(spaces.Discrete(2), None, [16], 0, 1), th.arange(1000) % 2
+    returns = (states * 3.0 * (-1) ** (th.arange(1000) // 2))[:, None]  # both means are 0, and state 1 is noisy
+    optimizer, blank = Soap(network), returns[:, :0]
+    for drift in [0] * 30 + list(range(10)):
+        examples = fitting.Examples(states, 0 * returns, states[:, None] * 0, returns + drift / 3, blank, blank)
+        fitting.fit(network, optimizer, examples, th.arange(1000), [3e-3] * 10)
+    assert network.at(th.arange(2))(th.zeros(2, 0)).ravel().tolist() == pytest.approx([3, 3], abs=0.1)
 
 
 def test_the_minimum_is_the_mean_where_returns_are_skewed_and_of_unequal_variance():

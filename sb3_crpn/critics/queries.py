@@ -1,0 +1,47 @@
+"""What the action-value critic says of a user's observations and actions."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_crpn.actions.base import ActionModel
+from sb3_crpn.actions.categorical import CategoricalActions
+from sb3_crpn.critics.q_network import QNetwork
+from sb3_crpn.policies.distributions import checked_masks, distribution_of
+from sb3_crpn.replay.buffer import checked
+from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
+from sb3_crpn.rollouts.normalization import Normalization
+
+
+@th.no_grad()
+def action_values(
+    network: QNetwork,
+    model: ActionModel,
+    policy: ActorCriticPolicy,
+    normalization: Normalization,
+    observation: Any,
+    actions: Any,
+    masks: Any,
+) -> np.ndarray:
+    """As ``CRPN.action_values``, for observations as the policy's networks take them."""
+    policy.set_training_mode(False)
+    obs, vectorized = policy.obs_to_tensor(observation)
+    count, space = len(leaves(obs)[0]), policy.action_space
+    own = normalization.to_env(map_obs(lambda x: x.cpu().numpy(), obs))
+    outputs = network.at(network.prepare(map_obs(lambda x: to_tensor(x, policy.device), own)))
+    if actions is not None:
+        if not vectorized and np.ndim(actions) > len(space.shape or ()):
+            count, vectorized = len(actions), True
+        actions = to_tensor(checked("action_values", "action", actions, space, count).reshape(count, -1), policy.device)
+        values = outputs(model.encode(actions)).gather(1, model.columns(actions)).mean(1)
+    elif isinstance(model, CategoricalActions):
+        masks = None if masks is None else to_tensor(checked_masks(masks, space, count), policy.device)
+        values = model.alternatives(outputs, distribution_of(policy, obs, masks=masks).mode().long().reshape(count, -1))
+    else:
+        raise ValueError("Continuous actions cannot be listed. Pass those to be valued: model.action_values(obs, actions).")
+    found = float(network.values.mean) + float(network.values.std * (network.values.count > 0)) * values.cpu().double().numpy()
+    if actions is None and masks is not None:
+        found[~masks.cpu().numpy()] = -np.inf
+    return found if vectorized else found[0]

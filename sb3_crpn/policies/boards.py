@@ -1,0 +1,53 @@
+"""Features of pictures that are too small for SB3's NatureCNN. Saved policies name these classes."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
+from torch import nn
+
+from sb3_crpn.policies.shapes import flat_size, is_frame, parts_of
+
+N_CHANNELS = 16
+
+
+class BoardCNN(BaseFeaturesExtractor):
+    """One 3 x 3 convolution and a layer, as for MinAtar (Young and Tian, 2019). Of three axes, the shortest is the channels."""
+
+    def __init__(self, observation_space: spaces.Box, features_dim: int = 128, normalized_image: bool = False):
+        super().__init__(observation_space, features_dim)
+        shape = observation_space.shape
+        self.channels_last = len(shape) == 3 and shape[2] < shape[0]
+        height, width = shape[:2] if self.channels_last else shape[-2:]
+        self.shape = (flat_size(observation_space) // (height * width), height, width)
+        self.convolution = nn.Conv2d(self.shape[0], N_CHANNELS, 3, padding=1)
+        self.linear = nn.Linear(N_CHANNELS * height * width, features_dim)
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        boards = observations.movedim(3, 1) if self.channels_last else observations
+        return self.linear(self.convolution(boards.reshape(-1, *self.shape)).relu().flatten(1)).relu()
+
+
+class FlatBoards(CombinedExtractor):
+    """SB3's, which then takes small images as it takes any other Box."""
+
+    def __init__(self, observation_space: spaces.Dict, **kwargs: Any):
+        flat = {key: spaces.Box(0, 1, (flat_size(each),)) for key, each in observation_space.items() if _is_small_image(each)}
+        super().__init__(spaces.Dict(list((observation_space.spaces | flat).items())), **kwargs)
+
+
+def _is_small_image(space: spaces.Space) -> bool:
+    return is_image_space(space) and not is_frame(space)
+
+
+def extractor_for(policy_class: type, space: spaces.Space) -> dict[str, Any]:
+    """The policy's argument, where its own extractor would fail."""
+    if issubclass(policy_class, ActorCriticCnnPolicy) and np.size(space.shape) > 1 and not is_frame(space):
+        return dict(features_extractor_class=BoardCNN)
+    if issubclass(policy_class, MultiInputActorCriticPolicy) and any(map(_is_small_image, parts_of(space).values())):
+        return dict(features_extractor_class=FlatBoards)
+    return {}

@@ -1,0 +1,121 @@
+"""Hindsight (Andrychowicz et al., 2017): past steps, seen as if the goal had been a place that their episode came to."""
+
+import pickle
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals
+from sb3_crpn.replay.store import Store
+
+LOOK_AHEAD = 100  # steps, within which a goal is picked
+TOLERANCE = 1e-3  # of the largest reward
+STRAYS = 0.01  # the share of steps that may disagree, since rounding can move one across a threshold
+_KEPT = (Number, np.generic, np.ndarray, str, list, tuple, dict, type(None))
+_REMEDY = "Fix it, or pass hindsight=False."
+
+
+def packed(infos: Any) -> np.ndarray:
+    """What ``compute_reward`` may need of each step's info, as bytes."""
+    own = ({key: value for key, value in info.items() if isinstance(value, _KEPT)} for info in infos)
+    return np.array(
+        [pickle.dumps({key: info[key] for key in info if key not in ("episode", "terminal_observation")}) for info in own]
+    )
+
+
+def serves(env: VecEnv | None, space: spaces.Space) -> bool:
+    try:
+        return env is not None and has_goals(space) and env.has_attr("compute_reward")
+    except (NotImplementedError, AttributeError):  # an adapter round a simulator need not give access to attributes
+        return False
+
+
+class Hindsight:
+    """For one update. A goal is named by the id of the row that achieved it."""
+
+    def __init__(self, env: VecEnv, replay: Store):
+        self.env, self.replay, self._knows_ends = env, replay, env.has_attr("compute_terminated")
+
+    def _goals(self, key: str, ids: np.ndarray) -> np.ndarray:
+        return self.replay.rows.obs[key][ids % self.replay.capacity]
+
+    def _arguments(self, ids: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        stored = self.replay.rows.infos
+        distinct, places = np.unique(
+            np.full(len(ids), b"") if stored is None else stored[ids % self.replay.capacity], return_inverse=True
+        )
+        infos = np.array([pickle.loads(each) if each else {} for each in distinct], dtype=object)[places]
+        return self._goals(ACHIEVED, self.replay.following(ids)), goals, infos
+
+    def _ask(self, method: str, arguments: tuple[np.ndarray, ...]) -> np.ndarray:
+        try:
+            return np.ravel(self.env.env_method(method, *arguments, indices=[0])[0])
+        except Exception as error:
+            raise ValueError(
+                f"For hindsight, {method} is given a batch of goals and an array of infos, as by SB3's HerReplayBuffer. It "
+                f"failed on those: {error!r}. {_REMEDY}"
+            ) from error
+
+    def _rewards(self, arguments: tuple[np.ndarray, ...]) -> np.ndarray:
+        count = len(arguments[0])
+        rewards = self._ask("compute_reward", arguments).astype(np.float32) if count else np.zeros(0, np.float32)
+        if len(rewards) != count or not np.isfinite(rewards).all():
+            raise ValueError(
+                f"For hindsight, compute_reward must give a finite reward for each row of a batch of goals (use axis=-1). For "
+                f"{count} goals it gave {rewards!r}. {_REMEDY}"
+            )
+        return rewards
+
+    def check(self, ids: np.ndarray) -> None:
+        """That ``compute_reward`` gives those steps' rewards. An episode that ends away from the goal may add a penalty."""
+        played, terminated = self.replay.outcomes(ids)
+        achieved, _, infos = arguments = self._arguments(ids, self._goals(DESIRED, ids))
+        computed = self._rewards(arguments)
+        exempt = terminated & (computed < self._rewards((achieved, achieved, infos))) & (played < computed)
+        wrong = (np.abs(played - computed) > TOLERANCE * np.abs(played).max()) & ~exempt
+        if wrong.sum() > max(STRAYS * len(ids), 1):
+            raise ValueError(
+                f"compute_reward disagrees with the rewards that were played in {wrong.sum()} of {len(ids)} steps, in one with "
+                f"{computed[wrong][0]:g} for {played[wrong][0]:g}, so hindsight would learn another task. A wrapper or a "
+                f"callback that changes rewards must change compute_reward too. {_REMEDY}"
+            )
+
+    def later_goals(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """For each step, one of the rows that follow it in its episode."""
+        path = [self.replay.following(ids)]
+        while len(path) < LOOK_AHEAD and ((following := self.replay.following(path[-1])) > path[-1]).any():
+            path.append(following)
+        return np.array(path)[rng.integers(1 + np.count_nonzero(np.diff(path, axis=0), axis=0)), np.arange(len(ids))]
+
+    def relabelled(self, obs: dict[str, np.ndarray], goals: np.ndarray) -> dict[str, np.ndarray]:
+        """Rows whose goal is negative keep their own."""
+        desired = obs[DESIRED].copy()
+        desired[goals >= 0] = self._goals(ACHIEVED, goals[goals >= 0])
+        return obs | {DESIRED: desired}
+
+    def outcomes(self, ids: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those steps' rewards and terminations under other goals. An end that was not the goal's stays, with its penalty."""
+        played, terminated = self.replay.outcomes(ids)
+        arguments = self._arguments(ids, self._goals(ACHIEVED, goals))
+        rewards = self._rewards(arguments)
+        ended = np.flatnonzero(terminated)
+        own = self._arguments(ids[ended], self._goals(DESIRED, ids[ended]))
+        own_rewards = self._rewards(own)
+        failed = ~self._ends(own, own_rewards)
+        terminated = self._ends(arguments, rewards)
+        terminated[ended[failed]] = True
+        rewards[ended[failed]] += (played[ended] - own_rewards)[failed]
+        return rewards, terminated
+
+    def _ends(self, arguments: tuple[np.ndarray, ...], rewards: np.ndarray) -> np.ndarray:
+        """
+        Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than
+        any step that went on, if such a step has ended one, or if it pays nothing and so is as good as staying there.
+        """
+        if self._knows_ends and len(rewards) and len(ends := self._ask("compute_terminated", arguments)) == len(rewards):
+            return ends.astype(bool)
+        steps = self.replay.summary()
+        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards == 0))
