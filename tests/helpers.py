@@ -17,7 +17,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._pytree import tree_leaves
 
 from sb3_crpn import ACRPN, CRPN
-from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.critics.base import Data
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
@@ -232,14 +231,6 @@ def collect(model):
 def contents(replay):
     """Its steps, oldest first."""
     return replay.at(replay.steps())._asdict() | dict(next_obs=replay.observations(replay.following(replay.steps())))
-
-
-def action_values(model, obs, actions):
-    """By the action-value critic, in the environment's units."""
-    network, kind = model._parts.critic.network, ACTION_MODELS[model._recipe.action_model](model.policy)
-    obs, actions = (th.tensor(np.array(each), dtype=th.float32, device=model.device) for each in (obs, actions))
-    outputs = network.at(network.prepare(obs))(kind.encode(actions)).gather(1, kind.columns(actions)).mean(1)
-    return (network.values.mean + network.values.std * outputs).tolist()
 
 
 def data_of(model):

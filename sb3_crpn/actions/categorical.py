@@ -42,7 +42,7 @@ class CategoricalActions:
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return Recipe("action_value", dict(target_kl=0.2, averaging=0.8))
+        return Recipe("action_value", dict(target_kl=0.2, averaging=0.98))
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.choices.one_hot(actions.long()) if self.joint else actions[:, :0].float()
@@ -102,7 +102,8 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / len(choices.starts)
         losses, anchor = losses_in(values), ANCHOR * scatter**0.5
-        wanted, level = inverse_gap(choices, losses, (targets.regret + settings.ent_coef) * uniform + anchor * probs)
+        regret = (targets.regret + settings.ent_coef) / len(choices.starts)
+        wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
         if not self.joint or settings.hessian is None:
             return LocalModel(log_probs, probs - wanted, lambda v: probs * choices.centered(v, probs))
         # The cross-entropy's slopes are those of -E Q and the barrier, each over its own loss plus the level

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -79,15 +78,15 @@ class Configured(Checkpointed):
             raise ValueError(
                 f"There is no {policy}. For a policy with memory, use {policy.replace('Lstm', '')} and memory=True."
             )
-        guards.check_action_space(getattr(sb3_arguments["env"], "action_space", None))
         super().__init__(
             **sb3_arguments | settings.parse(sb3_arguments),
             vf_coef=0.0,
             max_grad_norm=0.0,
             sde_sample_freq=-1,
             _init_setup_model=False,
-            supported_action_spaces=(spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
+            supported_action_spaces=None,
         )
+        guards.check_action_space(vars(self).get("action_space"))
         self.n_episodes = n_episodes
         self.max_episode_steps = max_episode_steps
         self.max_rollout_bytes = max_rollout_bytes

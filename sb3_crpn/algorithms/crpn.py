@@ -67,7 +67,7 @@ class CRPN(PolicyGradient):
         "auto" is the first, except on large images, for unbounded actions, or if an argument marked * is given.
     :param max_replay_bytes: The most memory that the action-value critic keeps of past steps
     :param hindsight: Also learn from steps as if their goal had been what they achieved. "auto" does so under the
-        action-value critic, if observations have ``achieved_goal`` and ``desired_goal`` and the environment ``compute_reward``.
+        action-value critic, given ``achieved_goal``, ``desired_goal`` and the environment's ``compute_reward``.
     :param n_episodes: * Whole episodes per update (the paper's m) instead of ``n_steps``, or a schedule
     :param n_hessian_episodes: * Episodes for the Hessian (the paper's b), or a schedule. By default the gradient's.
     :param max_episode_steps: With ``n_episodes``, an episode that lasts longer is an error
@@ -76,7 +76,7 @@ class CRPN(PolicyGradient):
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
         fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices, and that critic uses half
-        if episodes terminate; else 0.01 for one action dimension, 0.04 for two and 0.06 for more, and at least 0.03 on images.
+        if episodes terminate; else 0.04.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
@@ -87,12 +87,12 @@ class CRPN(PolicyGradient):
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
     :param averaging: The policy is a moving average, with this decay, of the steps' results, while training goes on from
-        the last result. "auto" is 0.98 with the action-value critic (0.8 for choices), else 0. Unused with ``epsilon``.
+        the last result. "auto" is 0.98 with the action-value critic, else 0. Unused with ``epsilon``.
     :param gamma: The discount factor. "auto" is 0.995.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
     :param gae_lambda: The bias-variance trade-off of the critic's returns. The default, "auto", is 0.8 with the action-value
-        critic, and otherwise ``1 - 0.04 sqrt(action dimensions)``, at least 0.8.
+        critic, and otherwise 0.92.
     :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 64 from the replay, else 10.
     :param batch_size: The critic's minibatch size. "auto" is 128, or 512 for the action-value critic.
     :param normalize_advantage: Standardize the weights over the batch (the default), * by "episode", or * not

@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.critics import fitting, targets
+from sb3_crpn.critics import fitting
 from sb3_crpn.critics.base import CriticFit, Data, Signal
 from sb3_crpn.critics.fitting import Examples
 from sb3_crpn.critics.outliers import RewardLimit
@@ -36,6 +36,7 @@ WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
 ROUND = 8192  # samples between fresh targets
 PASSES = 2  # over each round's examples
+LEVEL_ROWS, LEVEL_RATE = 1024, 0.5
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 WARM_UP_STEPS = 4096
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
@@ -69,7 +70,6 @@ class ActionValueCritic(Part):
     :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
     :param experience: The steps that it has been shown, whether or not the replay still has them
     :param error: A running median of its squared error in standardized units. A sudden rise is news, not noise.
-    :param level: The replay's ``common_level``
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
@@ -81,7 +81,6 @@ class ActionValueCritic(Part):
     prior_skill: float = 0.0
     experience: int = 0
     error: float = 1.0
-    level: float | None = None
 
     def __post_init__(self, action_model: str) -> None:
         self._action_model = action_model
@@ -140,14 +139,6 @@ class ActionValueCritic(Part):
         for standardizer in network.observations.by_key().values():
             standardizer.move(standardizer.units(), share=1.0)
 
-        # Left to the fit, the level would creep into the values over hundreds of rounds, and drown their differences
-        before = self.level
-        self.level = targets.common_level(replay.summary(self.reward_limit.limit), settings.gamma)
-        if not network.values.count:
-            network.values.mean.fill_(self.level)
-        elif before is not None:
-            network.values.mean += (self.level - before) * (1 - replay.summary().ending)
-
     def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
         replay, skill = data.replay, self.prior_skill
         assert replay is not None
@@ -192,13 +183,33 @@ class ActionValueCritic(Part):
         bonus = schedule.novelty * self._typical_gain(sampler.replay.summary(reward_limit))
         with portable_kernels(self.network):
             for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                examples, steps = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, reward_limit, bonus)
+                examples, steps, reach = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, reward_limit, bonus)
                 order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
-                error = self._fit_round(examples, th.as_tensor(order, device=examples.returns.device), own_rates)
+                rows = th.as_tensor(order, device=reach.device)
+                examples.inputs[:, 0] *= self._signal_share()
+                self._move_level(examples, reach, rows[:LEVEL_ROWS], sampler.ending)
+                error = self._fit_round(examples, rows, own_rates)
         self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
         obs, values = sampler.state_values()
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
         return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
+
+    @th.no_grad()
+    def _move_level(self, examples: Examples, reach: th.Tensor, rows: th.Tensor, ending: float) -> None:
+        """
+        Move all values, and so the returns, towards the level at which the mean error is zero (after Naik et al., 2024).
+        Left to the fit, it would creep in over hundreds of rounds, and drown the differences between actions.
+        """
+        moments, (sample,) = self.network.values, examples.minibatches(rows, 1)
+        errors, share = sample.returns.ravel() - moments.mean, 1.0
+        if moments.count:
+            outputs = self.network.at(sample.states, sample.inputs[:, :1])(sample.inputs[:, 1:])
+            errors, share = errors - moments.std * outputs.gather(1, sample.columns).mean(1), LEVEL_RATE * (1 - ending)
+        shift = share * errors.mean() / (1 - reach[rows].mean()).clamp(min=1e-3)
+        moments.mean += shift
+        examples.returns.add_(reach * shift)
+        if self.network.head.out_features > 1:
+            examples.extras[:, 0] += shift
 
     def _fit_round(self, examples: Examples, order: th.Tensor, rates: list[float]) -> float:
         """The values' scale follows the returns, which are then fitted in standardized units."""
@@ -209,7 +220,6 @@ class ActionValueCritic(Part):
             moments.update(examples.returns[order, 0], SCALE_RATE)
         if moments.std == 0:
             return 0.0
-        examples.inputs[:, 0] *= self._signal_share()
         examples.returns.sub_(moments.mean).div_(moments.std)
         if network.head.out_features > 1:
             examples.extras[:, 0].sub_(moments.mean).div_(moments.std)

@@ -104,13 +104,14 @@ class QNetwork(nn.Module):
             return weight.T.contiguous().index_select(0, features).add_(self.first.bias)
         return th.addmm(self.first.bias, features, weight.T)
 
-    def at(self, prepared: Any) -> "AtStates":
-        with th.no_grad():
-            return AtStates(self, self.of_states(prepared if self.extractor is None else self.extractor(prepared)))
+    @th.no_grad()
+    def at(self, prepared: Any, ages: th.Tensor | float = 0.0) -> "AtStates":
+        sums = self.of_states(prepared if self.extractor is None else self.extractor(prepared))
+        return AtStates(self, sums.add_(ages * self.first.weight[:, self.n_features]))
 
 
 class AtStates(NamedTuple):
-    """The ``Outputs`` of age zero at some states, whose share of the first layer's ``sums`` is worked out once."""
+    """The ``Outputs`` at some states, whose share of the first layer's ``sums`` is worked out once."""
 
     network: QNetwork
     sums: th.Tensor

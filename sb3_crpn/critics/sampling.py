@@ -25,6 +25,7 @@ N_STATES = 1024
 N_REFERENCES = 256
 RECENT_STEPS = 2048
 RECENT_SHARE = 1 / 3
+CANDIDATES = 3  # for each step that is relabelled
 HINDSIGHT_SHARE = 0.75
 HINDSIGHT_SEGMENT = 4  # the actions that follow were meant for another goal
 
@@ -105,8 +106,9 @@ class ReplaySampler:
         """
         ids = self._draw(min(N_STATES, self.block))
         goals = np.full(len(ids), -1)
-        if self.hindsight is not None:
-            goals = np.where(self.rng.random(len(ids)) < self.relabelled_share, self.hindsight.later_goals(ids, self.rng), -1)
+        if self.hindsight is not None and (chosen := self.rng.random(len(ids)) < self.relabelled_share).any():
+            ids[chosen] = self.hindsight.eventful(self._draw(CANDIDATES * len(ids)), int(chosen.sum()), self.rng)
+            goals[chosen] = self.hindsight.later_goals(ids[chosen], self.rng)
         rows, masks = self._rows(ids, goals), None
         if self.masked:
             masks = self._tensor(self._masks(rows) | ~self._masks(rows).any(1, keepdims=True))
@@ -118,13 +120,14 @@ class ReplaySampler:
         return steps, distribution, at_states
 
     def _runs(self, count: int) -> list[np.ndarray]:
-        """About ``count`` steps in runs. For each row: its id, its goal, whether it is a step, its reward and its termination."""
+        """About ``count`` steps in runs. Each row's id and goal, whether it is a step, its reward and termination."""
         n_relabelled = int(self.relabelled_share * count)
         ids, is_step = self.replay.segments(self._draw(count - n_relabelled), SEGMENT, self.rng)
         played = [ids, np.full(len(ids), -1), is_step, *self.replay.outcomes(ids)]
         if self.hindsight is None or not n_relabelled:
             return played
-        ids, is_step = self.replay.segments(self._draw(n_relabelled), HINDSIGHT_SEGMENT, self.rng, past_terminations=True)
+        drawn = self.hindsight.eventful(self._draw(CANDIDATES * count), n_relabelled, self.rng)
+        ids, is_step = self.replay.segments(drawn, HINDSIGHT_SEGMENT, self.rng, past_terminations=True)
         starts = np.append(True, ~is_step[:-1])
         goals = self.hindsight.later_goals(ids[starts], self.rng)[starts.cumsum() - 1]
         rewards, terminated = self.replay.outcomes(ids)
@@ -134,10 +137,11 @@ class ReplaySampler:
     @th.no_grad()
     def examples(
         self, count: int, gamma: float, gae_lambda: float, reward_limit: float, bonus: float = 0.0
-    ) -> tuple[Examples, np.ndarray]:
+    ) -> tuple[Examples, np.ndarray, th.Tensor]:
         """
-        About ``count`` steps, and the places of those among the rows. The returns are in the rewards' units, as is a
-        state's value if it is the first of the extras. A step is paid ``bonus`` times the novelty of where it leads.
+        About ``count`` steps, the places of those among the rows, and how far each return moves with a constant in all values.
+        The returns are in the rewards' units, as is a state's value if it is the first of the extras. A step is paid
+        ``bonus`` times the novelty of where it leads.
         """
         replay, network, rng = self.replay, self.network, self.rng
         ids, goals, is_step, rewards, terminated = self._runs(count)
@@ -152,10 +156,13 @@ class ReplaySampler:
             points = seen.states if flat else network.at(seen.states).sums
             rarity = targets.novelty(points, points[self._tensor(rng.integers(len(ids), size=N_REFERENCES))])
             rewards += bonus * goes_on * np.roll(rarity.cpu().numpy(), -1)
-        returns = targets.lambda_returns(rewards, values, gamma * goes_on, gae_lambda * corrections * is_step)
-        # A goal from an episode's future hides the risks that it survived. Such steps count as older than any, so that they
-        # teach the critic, but are outvoted wherever played steps say otherwise.
-        staleness = self._tensor(((replay.end - 1 - ids) / (replay.end - replay.current) + (goals >= 0))[:, None])
+        traces = gamma * goes_on, gae_lambda * corrections * is_step
+        returns = self._tensor(targets.lambda_returns(rewards, values, *traces)[:, None])
+        reach = self._tensor(targets.lambda_returns(0 * rewards, np.ones_like(values), *traces)[:, None])
+        staleness = (replay.end - 1 - ids) / (replay.end - replay.current)
+        if self.hindsight is not None:  # as older steps, they teach the critic but are outvoted where played ones differ
+            staleness += self.hindsight.doubt() * (goals >= 0)
+        staleness = self._tensor(staleness[:, None])
         extras = seen.values[:, None] if self.actions.n_outputs > 1 else staleness[:, :0]
         weights = th.ones_like(extras)
         if network.change_head is not None:
@@ -164,4 +171,4 @@ class ReplaySampler:
             weights = (linked / extras.shape[1]).expand_as(extras)
         inputs = th.cat([staleness, self.actions.encode(seen.actions)], 1)
         columns = self.actions.columns(seen.actions)
-        return Examples(seen.states, inputs, columns, self._tensor(returns[:, None]), extras, weights), np.flatnonzero(is_step)
+        return Examples(seen.states, inputs, columns, returns, extras, weights), np.flatnonzero(is_step), reach

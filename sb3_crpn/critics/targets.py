@@ -3,7 +3,6 @@
 import numpy as np
 import torch as th
 
-from sb3_crpn.replay.store import Summary
 from sb3_crpn.rollouts.batch import discounted_sums
 
 SAMPLED_CHANGES = 1024
@@ -18,13 +17,6 @@ def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarra
     """
     own = rewards + discounts * np.append((1 - corrections[1:]) * values[1:], 0.0)
     return discounted_sums(own, discounts[:-1] * corrections[1:], np.zeros(len(own), dtype=bool), future=True)
-
-
-def common_level(steps: Summary, gamma: float) -> float:
-    """What the mean reward is worth for the rest of an episode (Naik et al., 2024), if it stands out from their spread."""
-    mean = steps.mean_reward
-    offset = mean**3 / (mean**2 + 4 * steps.reward_variance) if mean**2 else 0.0
-    return offset / max(1 - gamma * (1 - steps.termination_rate), 1 / steps.size)
 
 
 def novelty(points: th.Tensor, references: th.Tensor) -> th.Tensor:

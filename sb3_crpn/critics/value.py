@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.critics.base import CriticFit, Data, Signal
@@ -33,15 +32,14 @@ class ValueCritic(Part):
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
-        dimensions, images = get_action_dim(policy.action_space), has_frames(policy.observation_space)
         defaults = dict(
             critic="value",
             gamma=0.995,
-            gae_lambda=max(1 - 0.04 * math.sqrt(dimensions), 0.8),
+            gae_lambda=0.92,
             normalize_advantage=True,
             hessian_trace=0.9,
             discount_from_start=False,
-            target_kl=min(max(0.01 * dimensions**2, 0.03 * images), 0.06),
+            target_kl=0.04,
             adaptive_kl=True,
             momentum=0.4,
             averaging=0.0,
@@ -49,7 +47,7 @@ class ValueCritic(Part):
             batch_size=128,
         )
         # A network for images needs more updates to find its features
-        return Recipe("value", defaults, batch_steps=256 if images else 1024)
+        return Recipe("value", defaults, batch_steps=256 if has_frames(policy.observation_space) else 1024)
 
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ValueCritic":

@@ -18,7 +18,7 @@ def upgrade_attributes(attributes: dict[str, Any]) -> None:
         unused = dict(gae_lambda=0.8, normalize_advantage=True, hessian_trace=None, discount_from_start=None)
         attributes.update(unused, hessian=attributes["hessian"] and "causal", n_hessian_episodes=None)
         defaults |= unused
-        recipe = dict(critic="action_value", batch_steps=512, min_steps=8, max_hold=16)
+        recipe = dict(critic="action_value", batch_steps=512, min_steps=8)
         recipe |= dict(action_model="gaussian", critic_layers=CRITIC_LAYERS)
     elif "alpha" in attributes:
         attributes["critic"] = "value"

@@ -36,7 +36,7 @@ def is_parts_state(state: dict[str, Any]) -> bool:
 def parts_state(state: dict[str, Any]) -> dict[str, Any]:
     """The action model had the noise's state, and the critic neither its last heads nor the policy's as a number."""
     critic = dict(state["critic"])
-    actions = critic.pop("actions", {})
+    actions, _ = critic.pop("actions", {}), critic.pop("level", None)
     exploration = dict(kind="exploration", max_log_std=actions.get("ceiling"), noise_cost=actions.get("noise_cost", 1.6))
     exploration["variety"] = float(critic.get("experience", 0))  # a policy that has trained does not start to search
     critic["reward_limit"] = critic.pop("ceiling") | dict(kind="reward limit")

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, MultiInputActorCriticPolicy
@@ -16,7 +15,7 @@ N_CHANNELS = 16
 
 
 class BoardCNN(BaseFeaturesExtractor):
-    """One 3 x 3 convolution and a layer, as for MinAtar (Young and Tian, 2019). Of three axes, the shortest is the channels."""
+    """One 3 x 3 convolution and a layer, as for MinAtar (Young and Tian, 2019). The channels are the shorter end axis."""
 
     def __init__(self, observation_space: spaces.Box, features_dim: int = 128, normalized_image: bool = False):
         super().__init__(observation_space, features_dim)
@@ -46,7 +45,7 @@ def _is_small_image(space: spaces.Space) -> bool:
 
 def extractor_for(policy_class: type, space: spaces.Space) -> dict[str, Any]:
     """The policy's argument, where its own extractor would fail."""
-    if issubclass(policy_class, ActorCriticCnnPolicy) and np.size(space.shape) > 1 and not is_frame(space):
+    if issubclass(policy_class, ActorCriticCnnPolicy) and len(space.shape or ()) > 1 and not is_frame(space):
         return dict(features_extractor_class=BoardCNN)
     if issubclass(policy_class, MultiInputActorCriticPolicy) and any(map(_is_small_image, parts_of(space).values())):
         return dict(features_extractor_class=FlatBoards)

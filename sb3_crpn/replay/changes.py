@@ -28,8 +28,8 @@ def outdated_before(replay: Store, n_new: int) -> int | None:
     stride = -(-window // min(COMPARED_STEPS, max(COMPARED_NUMBERS // flat_size(replay.observation_space), 2)))
     groups = [each[::stride] for each in (earlier, *np.array_split(recent, 2))]
     rows = replay.at(np.concatenate(groups))
-    points = np.hstack([flattened(replay.observation_space, rows.obs), flattened(replay.action_space, rows.actions)])
-    points = th.from_numpy((points - points.mean(0)) / np.maximum(points.std(0), 1e-30))
+    flat = np.hstack([flattened(replay.observation_space, rows.obs), flattened(replay.action_space, rows.actions)])
+    points = th.from_numpy((flat - flat.mean(0)) / np.maximum(flat.std(0), 1e-30))
     sizes = list(map(len, groups))
     (*references, latest), (*their_rewards, rewards) = points.split(sizes), th.from_numpy(rows.rewards).split(sizes)
     old, new = (th.cdist(latest, each).min(1) for each in references)

@@ -59,7 +59,7 @@ def read(store: Store, file: Any, name: object, normalization: Normalization) ->
         sound &= (
             contents["format"] <= migrations.FORMAT_VERSION
             and _is_sound(rows)
-            and (not n_outdated or rows.gaps[n_outdated:].any())
+            and bool(not n_outdated or rows.gaps[n_outdated:].any())
         )
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(f"{name} is damaged, or is no replay that save_replay_buffer wrote: {error!r}") from error

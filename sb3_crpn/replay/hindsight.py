@@ -12,6 +12,8 @@ from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals
 from sb3_crpn.replay.store import Store
 
 LOOK_AHEAD = 100  # steps, within which a goal is picked
+SOON, STILL = 8, 0.03  # steps, and the weight of one after which nothing moves in those
+JUDGED_STEPS, PLENTY = 2048, 2**20
 TOLERANCE = 1e-3  # of the largest reward
 STRAYS = 0.01  # the share of steps that may disagree, since rounding can move one across a threshold
 _KEPT = (Number, np.generic, np.ndarray, str, list, tuple, dict, type(None))
@@ -78,10 +80,33 @@ class Hindsight:
         wrong = (np.abs(played - computed) > TOLERANCE * np.abs(played).max()) & ~exempt
         if wrong.sum() > max(STRAYS * len(ids), 1):
             raise ValueError(
-                f"compute_reward disagrees with the rewards that were played in {wrong.sum()} of {len(ids)} steps, in one with "
+                f"compute_reward disagrees with the rewards that were played in {wrong.sum()} of {len(ids)} steps, such as "
                 f"{computed[wrong][0]:g} for {played[wrong][0]:g}, so hindsight would learn another task. A wrapper or a "
                 f"callback that changes rewards must change compute_reward too. {_REMEDY}"
             )
+
+    def doubt(self) -> float:
+        """
+        From 0 to 1, how far played steps can say better what a goal is worth. A goal from an episode's future hides the
+        risks that it survived, but until some episodes succeed there is little else to learn from.
+        """
+        replay, steps = self.replay, self.replay.summary()
+        following = replay.following(ids := replay.latest(JUDGED_STEPS))
+        last = ids[replay.following(following) == following]
+        (played, terminated), (achieved, _, infos) = replay.outcomes(last), self._arguments(last, last)
+        reached = (played >= self._rewards((achieved, achieved, infos))) | (terminated & (played > steps.best_going_on))
+        return min(float(reached.mean()) ** 2 + steps.size / PLENTY, 1.0)
+
+    def eventful(self, ids: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Some of those steps, the likelier the more is achieved soon after. An object that lies still teaches little."""
+        later = ids
+        for _ in range(SOON):
+            later = self.replay.following(later)
+        moves = (
+            np.abs(self._goals(ACHIEVED, later).astype(np.float32) - self._goals(ACHIEVED, ids)).reshape(len(ids), -1).sum(1)
+        )
+        weights = (moves / (moves.mean() + 1e-30)).clip(STILL, 1).astype(float)
+        return rng.choice(ids, count, p=weights / weights.sum())
 
     def later_goals(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """For each step, one of the rows that follow it in its episode."""
@@ -113,9 +138,9 @@ class Hindsight:
     def _ends(self, arguments: tuple[np.ndarray, ...], rewards: np.ndarray) -> np.ndarray:
         """
         Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than
-        any step that went on, if such a step has ended one, or if it pays nothing and so is as good as staying there.
+        any step that went on, if such a step has ended one, or if rewards are costs, so that an end is about as good.
         """
         if self._knows_ends and len(rewards) and len(ends := self._ask("compute_terminated", arguments)) == len(rewards):
             return ends.astype(bool)
         steps = self.replay.summary()
-        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards == 0))
+        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards <= 0))

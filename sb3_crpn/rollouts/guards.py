@@ -20,7 +20,7 @@ class NonFiniteSampleError(ValueError):
 
 
 def check_action_space(space: spaces.Space | None) -> None:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | None):
         raise ValueError(
             f"The action space is a {type(space).__name__}, which SB3's policies cannot give. Pack its parts into one Box, as "
             'under "A choice with an amount" in the manual (docs/environments.md).'

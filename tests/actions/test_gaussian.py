@@ -23,7 +23,7 @@ def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_value
     def q(actions):
         return levels + actions[:, :1] - actions.square() @ th.tensor([[1.0], [3.0]])
 
-    costs = [actions.local_model(q, normal, Targets(None, 1, 0), None, model._settings()).noise_cost for _ in range(20)]
+    costs = [actions.local_model(q, normal, Targets(None, 1, 0), model._settings()).noise_cost for _ in range(20)]
     assert np.mean(costs) == pytest.approx(0.1**2 * (2 + 6) / 2 / unit, rel=0.03)
 
 

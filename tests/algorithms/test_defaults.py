@@ -26,6 +26,7 @@ EPISODE_RETURNS = [
         ("SoftmaxMlpPolicy", Toy(spaces.Discrete(3)), "action-value"),
         ("MultiInputPolicy", Toy(spaces.Dict(a=spaces.Box(0, 1, (2, 2)), b=spaces.MultiDiscrete([2, 3]))), "action-value"),
         ("MultiInputPolicy", Toy(spaces.Dict(a=spaces.Box(0, 1, (2,)), b=IMAGE)), "value"),
+        ("CnnPolicy", Toy(spaces.Box(0, 255, (5, 5, 3), np.uint8)), "action-value"),
         ("MlpPolicy", Toy(action_space=spaces.Discrete(2)), "action-value"),
         ("MlpPolicy", Toy(action_space=spaces.Box(-1e30, 1e30, (1,))), "value"),
     ],
@@ -33,8 +34,8 @@ EPISODE_RETURNS = [
 def test_auto_follows_the_spaces_and_says_so(policy, env, critic, capsys):
     model = CRPN(policy, env, n_steps=16, verbose=1).learn(32)
     assert f"Using the {critic} critic" in capsys.readouterr().out and model.critic == critic.replace("-", "_")
-    if critic == "value":
-        with pytest.raises(ValueError, match=r'since the (actions|observations).*critic="value"'):
+    if critic == "value" and policy == "MlpPolicy":
+        with pytest.raises(ValueError, match=r'since the actions.*critic="value"'):
             CRPN(policy, env, critic="action_value")
 
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 import sb3_crpn
 from sb3_crpn import CRPN
 from sb3_crpn.policies import MlpPolicy
-from tests.helpers import ROOT, Masked, action_values, logged, same, state_of
+from tests.helpers import ROOT, Masked, logged, same, state_of
 
 FIXTURES = ROOT / "tests/data/format_2"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -29,7 +29,7 @@ def test_a_stored_model_predicts_as_it_did_and_trains_on(name, tmp_path):
     assert {key: getattr(model, key) for key in expected["settings"]} == expected["settings"]
     assert bool(model.replay_buffer) == ("action_values" in expected)
     if "action_values" in expected:
-        np.testing.assert_allclose(action_values(model, obs, [[1.0]] * 8), expected["action_values"], atol=1e-4)
+        np.testing.assert_allclose(model.action_values(obs, [[1.0]] * 8), expected["action_values"], atol=1e-4)
 
     model.save(tmp_path / "again")
     task = TASKS.get(name, "Pendulum-v1")

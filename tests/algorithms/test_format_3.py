@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_crpn import CRPN
 from sb3_crpn.policies import MlpPolicy
-from tests.helpers import ROOT, Masked, Toy, action_values, contents, logged, same, state_of
+from tests.helpers import ROOT, Masked, Toy, contents, logged, same, state_of
 
 FIXTURES = ROOT / "tests/data/format_3"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -49,7 +49,7 @@ def test_a_stored_critic_and_its_replay_are_whole(name):
     assert found == pytest.approx(expected["replay"])
     assert (steps["masks"] is not None and (steps["masks"].sum(1) == 3).all()) == (name == "masked")
     if "action_values" in expected:
-        found = action_values(model, expected["observations"], [expected["action"]] * 8)
+        found = model.action_values(expected["observations"], [expected["action"]] * 8)
         np.testing.assert_allclose(found, expected["action_values"], atol=1e-4)
 
 

@@ -9,7 +9,8 @@ from sb3_crpn import CRPN
 from sb3_crpn.critics import targets
 from sb3_crpn.critics.base import CriticFit
 from sb3_crpn.critics.soap import Soap
-from tests.helpers import Copy, Hook, Toy, actor_of, data_of, learned, logged, same, score, state_of
+from sb3_crpn.replay.changes import outdated_before
+from tests.helpers import Copy, Hook, Toy, act, actor_of, bandits, data_of, learned, logged, same, score, state_of
 
 
 def test_returns_are_the_weighted_mean_of_the_n_step_returns():
@@ -94,6 +95,41 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     model = CRPN("MlpPolicy", make_vec_env(Copy, 8), averaging=0, seed=0).learn(8192)  # an average follows later
     model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
+
+
+@pytest.mark.parametrize("actions", [None, gym.spaces.Discrete(2)], ids=str)
+def test_a_task_that_changes_to_far_smaller_rewards_is_learned_anew_and_its_steps_are_kept(actions, tmp_path):
+    stage = dict(sign=1, scale=1.0)
+
+    def pay(obs, action, rng):
+        return -stage["scale"] * ((action[0] if actions is None else action - 0.5) - stage["sign"] * 0.7 * obs[0]) ** 2
+
+    model = CRPN("MlpPolicy", bandits(pay, actions=actions), seed=0).learn(4096)
+    stage.update(sign=-1, scale=1e-3)
+    found = act(model.learn(4096, reset_num_timesteps=False), np.float32([[-0.7], [0.7]])).ravel()
+    assert found == pytest.approx([0.49, -0.49] if actions is None else [1, 0], abs=0.1)
+    model.save_replay_buffer(tmp_path / "replay")
+    model.load_replay_buffer(tmp_path / "replay")
+    assert model.replay_buffer.size() == 8192 and model.replay_buffer.sample(999).rewards.min() > -0.01
+
+
+@pytest.mark.parametrize("change", ["prize lost", "costs no longer paid"])
+def test_rewards_that_shrink_since_the_policy_has_changed_outdate_nothing(change):
+    replay = CRPN("MlpPolicy", Toy()).replay_buffer
+    for center, spread in [(0.5, 0.5)] * 8 + [(-0.9, 0.05) if change == "prize lost" else (0, 0.05)] * 4:
+        obs, actions = np.random.uniform(-1, 1, (256, 4)), np.random.normal(center, spread, (256, 2)).clip(-1, 1)
+        rewards = np.exp(-4 * (actions[:, 0] - 0.5) ** 2) if change == "prize lost" else -np.square(actions).sum(1)
+        replay.add(obs, obs, actions, rewards, np.ones(256), [{}] * 256)
+        assert outdated_before(replay, 256) is None
+
+
+def test_the_higher_of_two_peaks_is_played():
+    def pay(obs, action, rng):
+        at = action[0] * np.sign(obs[0])
+        return np.exp(-(((at - 0.7) / 0.2) ** 2)) + 0.5 * np.exp(-(((at + 0.7) / 0.2) ** 2))
+
+    model = CRPN("MlpPolicy", bandits(pay, lambda rng: np.float32([rng.choice([-1, 1])])), seed=0).learn(4096)
+    assert act(model, np.float32([[-1], [1]])).ravel() == pytest.approx([-0.7, 0.7], abs=0.1)
 
 
 def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred():

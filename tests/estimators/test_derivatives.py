@@ -115,6 +115,14 @@ def test_at_the_saddle_the_algorithms_own_updates_do_the_same(algorithm, kwargs,
 
 @pytest.mark.parametrize("seed", range(3))
 def test_default_shrinkage_keeps_the_saddles_curvature(seed):
+    """Two picks, made at once, pay if they match. The uniform policy has no gradient."""
+    env = Toy(spaces.Discrete(1), spaces.MultiDiscrete([2, 2]), 1, lambda _, action: float(action[0] == action[1]))
+    log = logged(CRPN("LinearPolicy", env, seed=seed), 1)[0]
+    assert log["train/hessian_trust"] > 0.8 and log["train/min_curvature"] < -0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_value_critics_shrinkage_keeps_the_curvature_of_a_saddle_across_steps(seed):
     log = logged(tabular_model(SADDLE, seed=seed, critic="value", normalize_observations=False), 1)[0]
     assert log["train/hessian_trust"] > 0.8 and log["train/min_curvature"] < -0.1
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from sb3_crpn import CRPN
-from tests.helpers import Hook, Masked, Toy, action_values, actor_vector, bandits, contents
+from tests.helpers import Hook, Masked, Toy, actor_vector, bandits, contents
 
 pytestmark = pytest.mark.usefixtures("few_states")
 
@@ -122,7 +122,7 @@ def test_the_critic_learns_from_a_demonstrator_what_the_policy_has_not_tried():
     )
     for obs, action in np.random.uniform(-1, [1, 3], (1000, 2)):
         model.replay_buffer.add([obs], [obs], [action], [action**2], [True], [{}])
-    assert action_values(model.learn(1024), np.zeros((2, 1)), [[0], [2.5]]) == pytest.approx([0, 6.25], abs=0.6)
+    assert model.learn(1024).action_values(np.zeros((2, 1)), [[0], [2.5]]) == pytest.approx([0, 6.25], abs=0.6)
 
 
 @pytest.mark.parametrize("with_masks", [False, True])
