@@ -19,8 +19,8 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
-	$(INSTALL) dm-control box2d minatar sbx-rl
-	for suite in control choices memory; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
+	$(INSTALL) dm-control box2d minatar highway-env sbx-rl
+	for suite in control sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
 	for table in zoo finetuning images speed; do $(BIN)/python -m benchmarks.$$table || exit; done
 endif
 

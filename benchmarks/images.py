@@ -17,7 +17,11 @@ from sb3_crpn import CRPN
 from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
 CELLS, PIXELS = 7, 12
-ALGORITHMS = {"CRPN": (CRPN, {}), "PPO": (PPO, dict(n_steps=256))}
+ALGORITHMS = {
+    "CRPN": (CRPN, {}),
+    "CRPN, action-value critic": (CRPN, dict(critic="action_value")),
+    "PPO": (PPO, dict(n_steps=256)),
+}
 
 
 class Catch(gym.Env):
@@ -64,7 +68,11 @@ def fresh(**job) -> Record:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    jobs = [dict(agent="CRPN", seed=1000, steps=8192, version=DEFAULTS_VERSION), dict(agent="PPO", seed=1000, steps=8192)]
+    jobs = [
+        dict(agent="CRPN", seed=1000, steps=8192, version=DEFAULTS_VERSION),
+        dict(agent="CRPN, action-value critic", seed=1000, steps=3072, version=DEFAULTS_VERSION),
+        dict(agent="PPO", seed=1000, steps=8192),
+    ]
     records = run_missing(fresh, jobs, RESULTS / "images.jsonl", parser.parse_args().workers)
     rows = [
         [agent, *(" / ".join(str(each[name]) for each in select(records, agent=agent)) for name in ("final", "cpu", "mib"))]

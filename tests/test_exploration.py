@@ -36,7 +36,7 @@ def test_noise_lasts_until_episodes_both_end_and_pay():
 
 @pytest.mark.parametrize(
     ("space", "critic", "held"),
-    [(spaces.Discrete(4), "action_value", True), (spaces.Discrete(4), "value", False), (None, "action_value", False)],
+    [(spaces.Discrete(1), "action_value", True), (spaces.Discrete(1), "value", False), (None, "action_value", False)],
 )
 def test_training_noise_is_held_for_a_while_and_predicts_is_not(space, critic, held):
     env = Toy(space, spaces.Box(-1, 1, (1,)), length=10**6, reward=lambda *_: 0.0)

@@ -138,9 +138,9 @@ class Hindsight:
     def _ends(self, arguments: tuple[np.ndarray, ...], rewards: np.ndarray) -> np.ndarray:
         """
         Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than
-        any step that went on, if such a step has ended one, or if rewards are costs, so that an end is about as good.
+        any step that went on, if such a step has ended one, or if it pays nothing and so is as good as staying there.
         """
         if self._knows_ends and len(rewards) and len(ends := self._ask("compute_terminated", arguments)) == len(rewards):
             return ends.astype(bool)
         steps = self.replay.summary()
-        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards <= 0))
+        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards == 0))

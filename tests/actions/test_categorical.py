@@ -161,7 +161,7 @@ def test_a_masked_action_enters_no_target():
     model.policy.action_net.bias.data[1] = 9.0
     critic.network.head.bias.data[2] = 1e6
     examples, steps, _ = critic._sampler(data, actor_of(model), model._settings()).examples(4096, 0.99, 0.8, np.inf)
-    assert examples.returns[steps].abs().max() < 100 and examples.extras[steps].abs().max() < 100
+    assert all((each[steps] - critic.network.values.mean).abs().max() < 100 for each in (examples.returns, examples.extras))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from sb3_crpn import CRPN
 from tests.helpers import Toy, act, bandits
 
 PICTURE = spaces.Box(0, 255, (4, 4, 3), np.uint8)
-FRAME = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+FRAME = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
 def picture(row):

@@ -31,7 +31,7 @@ class Line(gym.Env):
         return -1.0 * (np.abs(achieved_goal - desired_goal)[..., 0] > 0.1) - [each["effort"] for each in info]
 
     def step(self, action):
-        self.place, self.age, info = self.place + action, self.age + 1, dict(effort=abs(float(action[0])) / 10, hook=lambda: 0)
+        self.place, self.age, info = self.place + action, self.age + 1, dict(effort=abs(float(action[0])) / 10)
         reward, crashed = self.compute_reward(self.place, self.goal, [info])[0], bool(abs(self.place[0]) > 3)
         return self.observe(), reward - 5 * crashed, crashed or self.ends(self.place, self.goal), self.age == 10, info
 
@@ -136,7 +136,7 @@ def test_infos_count_towards_the_replays_limit():
     class Talkative(ShortCut):
         def step(self, action):
             *rest, info = super().step(action)
-            return *rest, info | dict(log="x" * 2000)
+            return *rest, info | dict(log="x" * 2000, unpicklable=lambda: 0)
 
     model = CRPN("MultiInputPolicy", Talkative(), max_replay_bytes=10**6, n_critic_updates=1).learn(1024)
     assert sum(array.nbytes for array in model.replay_buffer.rows.arrays()) <= 10**6 and model.replay_buffer.size() > 200
