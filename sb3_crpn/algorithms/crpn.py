@@ -348,7 +348,7 @@ class CRPN(PolicyGradient):
         bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, settings)
         settings = settings if trust else replace(settings, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
-        kl = move.take(proposal.step, proposal.kl, bounds.limit, (1 - schedule.prior_skill) ** 2)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit, (1 - schedule.prior_skill) ** 4)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(

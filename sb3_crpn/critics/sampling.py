@@ -52,6 +52,7 @@ class ReplaySampler:
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(flat_size(network.space), actions.n_outputs), 2))
+        self.n_states = min(N_STATES, self.block, max(4 * self.replay.summary().size, 64))
 
     def _tensor(self, arrays: Any) -> Any:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
@@ -95,7 +96,7 @@ class ReplaySampler:
 
     def state_values(self) -> tuple[PyTorchObs, np.ndarray]:
         """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
-        rows = self.replay.at(self._draw(min(N_STATES // 2, self.block)))
+        rows = self.replay.at(self._draw(self.n_states // 2))
         obs = self._tensor(self.normalization.to_policy(rows.obs))
         return obs, self._look_at(rows).values.cpu().numpy() / self.normalization.reward_unit
 
@@ -104,7 +105,7 @@ class ReplaySampler:
         Some states with new actions, and the policy's distribution and the critic there.
         Where a mask is not known, the policy is taught to rank all actions.
         """
-        ids = self._draw(min(N_STATES, self.block))
+        ids = self._draw(self.n_states)
         goals = np.full(len(ids), -1)
         if self.hindsight is not None and (chosen := self.rng.random(len(ids)) < self.relabelled_share).any():
             ids[chosen] = self.hindsight.eventful(self._draw(CANDIDATES * len(ids)), int(chosen.sum()), self.rng)

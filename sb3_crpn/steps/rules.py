@@ -25,7 +25,7 @@ from sb3_crpn.steps.divergence import KLMeter
 from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.pace import Pace
 
-MAX_ALPHA_RAISES = 30
+MAX_ALPHA_RAISES = 64
 
 
 class Bounds(NamedTuple):
@@ -122,7 +122,7 @@ class CubicRule(Part):
                 return Proposal(solution, alpha, step, kl)
             if fixed:
                 raise NumericalError("the step would make the policy non-finite")
-            factor = min(1.1 * (kl / bounds.limit) ** 0.7, 10.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
+            factor = min(1.1 * (kl / bounds.limit) ** 0.7, 3.0)  # the divergence falls as 1 / alpha to 1 / alpha^2
             if kl < math.inf and last is not None and th.equal(solution.step, last):  # a solver that ignores alpha
                 shrinkage *= factor
             else:

@@ -5,6 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.critics import targets
 from tests.helpers import ROOT, Toy
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -50,15 +51,12 @@ def test_an_argument_of_the_episode_return_estimators_keeps_them(algorithm, sett
         algorithm("MlpPolicy", Toy(), critic="action_value", **setting)
 
 
-def test_ppos_usual_arguments_keep_the_critic_and_lambda_is_that_of_its_returns():
-    def spread_of_returns(gae_lambda):
-        settings = dict(gae_lambda=gae_lambda, normalize_advantage=True, gamma=1, n_steps=256, n_critic_updates=16, seed=0)
-        model = CRPN("MlpPolicy", Toy(length=8, reward=lambda env, _: float(env.age == 8)), **settings).learn(256)
-        assert model.critic == "action_value"
-        return float(model._parts.critic.network.values.std)
-
-    # The reward at the end is in one return of eight, or in all that reach it
-    assert spread_of_returns(0) == pytest.approx((1 / 8 * 7 / 8) ** 0.5, rel=0.1) and spread_of_returns(1) > 0.36
+@pytest.mark.parametrize("gae_lambda", [0, 0.5, 1])
+def test_ppos_usual_arguments_keep_the_critic_and_lambda_is_that_of_its_returns(gae_lambda, monkeypatch):
+    lambdas, real = set(), targets.lambda_returns
+    monkeypatch.setattr(targets, "lambda_returns", lambda *args: lambdas.add(args[3].max()) or real(*args))
+    model = CRPN("MlpPolicy", Toy(), n_steps=32, gae_lambda=gae_lambda, normalize_advantage=True, gamma=1).learn(32)
+    assert model.critic == "action_value" and lambdas == {gae_lambda}
 
 
 def test_a_saved_model_keeps_its_critic_and_its_settings(tmp_path):

@@ -41,7 +41,8 @@ def test_a_convolutions_factors_are_those_of_its_patches():
 
 
 @pytest.mark.parametrize("shrink", [True, False])
-def test_no_products_are_bought_on_images_while_the_hessian_is_not_trusted(shrink):
+def test_no_products_are_bought_on_large_images_while_the_hessian_is_not_trusted(shrink, monkeypatch):
+    monkeypatch.setattr("sb3_crpn.policies.shapes.MIN_FRAME", 5)
     logs = logged(small_model(n_steps=16, shrink_hessian=shrink), 16 * 5)
     assert [log["train/min_curvature"] == 0 for log in logs] == [shrink] * 5
     assert max(log["train/solver_products"] for log in logs) == (0 if shrink else 3)

@@ -51,7 +51,8 @@ def test_its_summary_follows_each_change(monkeypatch):
             rows = store.at(store.steps())
             rewards = rows.rewards.astype(float).clip(-limit, limit)
             expected = len(rewards), rows.terminated.mean(), np.count_nonzero(rewards), rewards.mean(), rewards.var()
-            np.testing.assert_allclose(store.summary(limit), expected)
+            best = [max(rewards[rows.terminated == ends], default=-np.inf) for ends in (False, True)]
+            np.testing.assert_allclose(store.summary(limit), [*expected, *best])
 
 
 def test_every_step_is_as_likely_to_be_in_a_segment_and_segments_run_across_rollouts():

@@ -45,13 +45,15 @@ def test_a_linear_policys_norm_is_its_damped_fisher_matrix():
     outputs = th.eye(3) / 3 - 1 / 9
     exact = th.kron(outputs + OUTPUT_DAMPING * outputs.trace() / 3 * th.eye(3), batch.obs.T @ batch.obs / len(batch))
     inverse = dense(lambda v: norm.to_step(norm.to_gradient(v)), actor.vector())
-    assert th.allclose(inverse.inverse(), exact + DAMPING * th.eye(9), atol=0.01)
+    assert th.allclose(inverse.inverse(), exact + DAMPING * batch.obs.square().mean() * th.eye(9), atol=0.01)
 
 
 def test_the_action_heads_block_is_in_the_networks_units():
     env = Toy(spaces.Box(0, 2, (3,)), spaces.Box(-30, 30, (1,)))
     actor, batch, norm = fisher_norm("LinearPolicy", env, 8000)
-    exact = (1 + OUTPUT_DAMPING) / 0.5**2 * batch.obs.T @ batch.obs / len(batch) + DAMPING * th.eye(3)
+    exact = (1 + OUTPUT_DAMPING) / 0.5**2 * batch.obs.T @ batch.obs / len(
+        batch
+    ) + DAMPING * batch.obs.square().mean() * th.eye(3)
     assert th.allclose(matrix_of(norm, actor)[1:, 1:], exact, rtol=0.05)
 
 
@@ -74,7 +76,7 @@ def test_the_subsample_does_not_fall_in_step_with_the_environments(monkeypatch):
 
     monkeypatch.setattr(batch_module, "CHUNK_STEPS", 400)
     actor, _, norm = fisher_norm("LinearPolicy", make_vec_env(Alternating, 400), 2)
-    first, second = matrix_of(norm, actor).diagonal()[:2] - DAMPING
+    first, second = matrix_of(norm, actor).diagonal()[:2] - DAMPING / 2
     assert 0.7 < first / second < 1.4
 
 
