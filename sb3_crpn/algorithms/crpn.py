@@ -39,7 +39,7 @@ from sb3_crpn.steps.averaging import Averaging
 from sb3_crpn.steps.norms import NORMS, Norm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
-from sb3_crpn.steps.units import Move
+from sb3_crpn.steps.units import SKILLED_UNITS_SHARE, Move
 
 
 @dataclass
@@ -348,7 +348,7 @@ class CRPN(PolicyGradient):
         bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, settings)
         settings = settings if trust else replace(settings, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
-        kl = move.take(proposal.step, proposal.kl, bounds.limit, (1 - schedule.prior_skill) ** 4)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit, SKILLED_UNITS_SHARE**schedule.prior_skill)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(

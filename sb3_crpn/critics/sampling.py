@@ -153,8 +153,8 @@ class ReplaySampler:
         values, corrections = (each.cpu().numpy().astype(float) for each in (seen.values, seen.corrections))
         rewards = rewards.astype(float).clip(-reward_limit, reward_limit)
         if bonus:
-            flat = network.extractor is None and not network.looks_up
-            points = seen.states if flat else network.at(seen.states).sums
+            narrow = network.extractor is None and not network.looks_up and self.width <= network.layers[0]
+            points = seen.states if narrow else network.at(seen.states).sums
             rarity = targets.novelty(points, points[self._tensor(rng.integers(len(ids), size=N_REFERENCES))])
             rewards += bonus * goes_on * np.roll(rarity.cpu().numpy(), -1)
         traces = gamma * goes_on, gae_lambda * corrections * is_step

@@ -15,6 +15,7 @@ from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.divergence import KLMeter
 
 UNITS_KL = 0.01  # the limit on a move of the statistics where the step has none
+SKILLED_UNITS_SHARE = 1e-6  # of their move, under full prior skill: the drift would undo a trained policy
 MAX_TRIES = 6
 
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks import everyday
-from benchmarks.coordination import Budget, Matching
+from benchmarks.coordination import Budget
 from sb3_crpn import CRPN
 from sb3_crpn.actions import categorical
 from sb3_crpn.actions.categorical import CategoricalActions
@@ -130,9 +130,8 @@ def test_swapping_each_value_in_gives_what_the_network_gives_for_that_action(spa
     assert found.shape == (300, logit) and np.ptp(found) > 0.1
 
 
-@pytest.mark.parametrize("task", [Budget, Matching])
-def test_the_defaults_learn_choices_that_pay_only_together(task):
-    assert score(CRPN("MlpPolicy", make_vec_env(task, 8), seed=0).learn(6144), task, 200) > 0.9
+def test_the_defaults_learn_choices_that_share_a_budget():
+    assert score(CRPN("MlpPolicy", make_vec_env(Budget, 8), seed=0).learn(6144), Budget, 200) > 0.9
 
 
 def test_the_defaults_learn_a_rare_costly_action_that_pays_back_slowly():

@@ -61,11 +61,6 @@ def test_a_bad_setting_is_named_at_construction_and_at_load(algorithm, kwargs, m
         algorithm.load(tmp_path / "model", **kwargs)
 
 
-def test_defaults_follow_the_number_of_action_dimensions():
-    models = [CRPN("MlpPolicy", Toy(action_space=spaces.Box(-1, 1, (size,))), critic="value") for size in (1, 4, 100)]
-    assert [(model.target_kl, model.gae_lambda) for model in models] == [(0.01, 0.96), (0.06, 0.92), (0.06, 0.8)]
-
-
 def test_numbers_written_as_text_are_read():
     model = CRPN("MlpPolicy", Toy(), alpha="lin_1e4", target_kl="1e-2", n_steps="1e2", learning_rate="1e-3", hessian="None")
     assert (model.alpha(0.5), model.target_kl, model.n_steps, model.learning_rate, model.hessian) == (

@@ -83,8 +83,8 @@ def test_one_termination_hardly_changes_the_learner(few_states):
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
-    model = CRPN("MlpPolicy", env, n_critic_updates=16, hessian=None, seed=0).learn(5120)
-    assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.2)
+    model = CRPN("MlpPolicy", env, seed=0).learn(2048)
+    assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.1)
 
 
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
