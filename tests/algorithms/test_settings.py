@@ -1,5 +1,4 @@
 import pytest
-from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
