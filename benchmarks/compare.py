@@ -10,7 +10,7 @@ from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.training import OURS, train
 from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
-SEEDS = [1000, 2000, 3000, 4000, 5000]  # the defaults were tuned on seeds under 1,000
+SEEDS = [*range(1000, 10_000, 1000), 9500]
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 
 

@@ -29,8 +29,8 @@ from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
-# A task's versions share an entry, so one is run: the other benchmarks', or else the latest. panda-gym is not installed.
-TASKS = list({task.split("-")[0]: task for task in [*ENTRIES, *MUJOCO] if "-v" in task and "Panda" not in task}.values())
+# A task's versions share an entry, so one is run: the other benchmarks', or else the latest
+TASKS = list({task.split("-")[0]: task for task in [*ENTRIES, *MUJOCO] if "-v" in task}.values())
 QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines()))
 PEERS = ["ppo", "sac", "dqn"]
 

@@ -26,11 +26,6 @@ CartPoleNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: tr
 PendulumNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 2e4, memory: true}
 MountainCarContinuousNoVel-v0: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: true}
 
-# Goals. Hindsight is on by itself. Not tuned: the budgets are about those that the Zoo gives TQC with HER.
-parking-v0: &goals {<<: *default, policy: MultiInputPolicy, n_envs: 1, n_timesteps: !!float 5e4}
-PandaReach-v3: {<<: *goals, n_timesteps: !!float 2e4}
-PandaPush-v3: {<<: *goals, n_timesteps: !!float 1e6}
-
 # Box2D
 LunarLander-v3: {<<: *default, n_timesteps: !!float 2e5}
 LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 2e5}

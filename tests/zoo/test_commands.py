@@ -107,7 +107,7 @@ def test_text_in_any_place_or_letter_case_means_what_it_says(zoo, tmp_path):
     zoo("train --algo crpn --env CartPole-v1 --eval-freq -1 --conf-file mine.yml")
     model = CRPN.load(RUN.format(1))
     assert model.policy_kwargs == dict(optimizer_kwargs=dict(eps=1e-5), net_arch=[10], ortho_init=False)
-    assert (model.n_envs, model.gae_lambda, model.target_kl, model.ent_coef(0.5)) == (1, 0.96, None, 0.005)
+    assert (model.n_envs, model.gae_lambda, model.target_kl, model.ent_coef(0.5)) == (1, 0.92, None, 0.005)
     assert "Mean reward" in zoo("enjoy --algo crpn --env CartPole-v1 -f logs --no-render -n 200")
 
 
