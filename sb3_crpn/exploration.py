@@ -13,7 +13,7 @@ from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 from sb3_crpn.policies.shapes import flat_size, part, parts_of
-from sb3_crpn.replay.store import Store
+from sb3_crpn.replay.store import Store, Summary
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.noise import Holding
 from sb3_crpn.rollouts.rollout import Rollout
@@ -26,15 +26,16 @@ SEARCH_LENGTH = 0.7  # of the noise, as a vector
 MAX_NOISE = 0.5
 MIN_NOISE = 1e-3
 NOISE_TIMES_COST = 0.48  # the target is this over the noise's cost
-COST_DECAY = 0.95
+COST_DECAY = 0.9
 MIN_SMOOTHING = 0.3
 
-# What choices may cost, as a share of what uniform play would
-FIRST_REGRET = 0.25
-LAST_REGRET = 0.05
+# What trying each value of a choice may cost, as a share of what uniform play would
+FIRST_REGRET = 0.05
+LAST_REGRET = 0.01
 
 NOVELTY = 2.0  # in units of what a step typically gains
 VARIETY = 200  # changes of the reward, which halve it
+RARE_LOSSES = 0.2  # of a rollout's steps
 MIN_NOVELTY = 0.04  # less is not worth working out
 
 MAX_HOLD = 16  # steps
@@ -47,7 +48,7 @@ class Targets(NamedTuple):
 
     :param log_std: The noise to move towards, in the actions' units of order 1, or None to leave it alone
     :param smoothing: The share of the noise over which the mean's value is averaged
-    :param regret: What trying worse choices may cost, as a share of what uniform play would
+    :param regret: What trying each value of a choice may cost, as a share of what uniform play would
     """
 
     log_std: th.Tensor | None
@@ -100,17 +101,15 @@ class Exploration(Part):
         least = SEARCH_LENGTH / math.sqrt(len(self.max_log_std)) * searching**4
         return Targets(self.max_log_std.clamp(max=math.log(max(affordable, least, MIN_NOISE))), smoothing, regret)
 
-    def novelty(self, rollout: Rollout) -> float:
+    def novelty(self, rollout: Rollout, replay: Store) -> float:
         """
         Count a rollout's changes of the reward, and give the bonus for novelty. It fades for good as rewards come to say
-        something, and so leaves the optimum alone. Changes that are small beside the rollout's largest count for little.
+        something, and so leaves the optimum alone.
         """
-        rewards, ends = rollout.rewards.astype(float), np.append(rollout.steps.starts[1:], True)
-        squares = np.square(np.roll(rewards, -1) * ~ends - rewards)
-        squares[rollout.cut_offs.places] = 0
-        if squares.any():
-            self.variety += float(1 / np.square(squares / squares.sum()).sum())
-        bonus = NOVELTY / (1 + (self.variety / VARIETY) ** 2)
+        rewards = rollout.rewards.astype(float)
+        without_losses = rewards.clip(min=np.quantile(rewards, RARE_LOSSES))  # which are no prize to search for
+        self.variety += max(_n_changes(each, rollout) for each in (rewards, without_losses))
+        bonus = NOVELTY * _unsettled(replay.summary()) / (1 + (self.variety / VARIETY) ** 2)
         return bonus if bonus > MIN_NOVELTY else 0.0
 
     def observe(self, noise_cost: float | None, warmth: float) -> float | None:
@@ -128,9 +127,20 @@ class Exploration(Part):
         """
         if (steps := replay.summary()).size < 2:
             return Holding()
-        paying = 1 - math.exp(-steps.n_rewards / MAX_HOLD)
         smooth = min(max(5 * _correlation(replay) - 2, 0.0), 1.0)
-        return Holding(round(smooth * (1 - steps.ending * paying), 2), MAX_HOLD)
+        return Holding(round(smooth * _unsettled(steps), 2), MAX_HOLD)
+
+
+def _n_changes(rewards: np.ndarray, rollout: Rollout) -> float:
+    """From one step to the next, or to nothing after a termination. Those far under the largest count for little."""
+    squares = np.square(np.roll(rewards, -1) * np.append(~rollout.steps.starts[1:], False) - rewards)
+    squares[rollout.cut_offs.places] = 0
+    return float(1 / np.square(squares / squares.sum()).sum()) if squares.any() else 0.0
+
+
+def _unsettled(steps: Summary) -> float:
+    """From 1 to 0, as episodes come both to end and to pay."""
+    return 1 - steps.ending * (1 - math.exp(-steps.n_rewards / MAX_HOLD))
 
 
 def _correlation(replay: Store) -> float:

@@ -19,6 +19,7 @@ from sb3_crpn.policies.shapes import choice_sizes
 SHARPNESS = 4.0  # values are those of the policy's probabilities to this power, which hardly explores
 CUT = 0.5  # a return runs on through an action by this power of its probability over the likeliest one's
 MAX_DRAWS, DRAWN_LOGITS = 8, 96  # of the other choices, at each state
+MAX_TRIED = 6  # values of a choice, beyond which they share what trying them may cost
 ANCHOR = 3.0  # times the draws' scatter
 NEWTON_STEPS = 8
 
@@ -102,7 +103,8 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / len(choices.starts)
         losses, anchor = losses_in(values), ANCHOR * scatter**0.5
-        regret = (targets.regret + settings.ent_coef) / len(choices.starts)
+        size = min(len(choices.owners) / len(choices.starts), MAX_TRIED)
+        regret = (size * targets.regret + settings.ent_coef) / len(choices.starts)
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
         if not self.joint or settings.hessian is None:
             return LocalModel(log_probs, probs - wanted, lambda v: probs * choices.centered(v, probs))

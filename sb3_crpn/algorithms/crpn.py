@@ -338,7 +338,7 @@ class CRPN(PolicyGradient):
         if data.replay is not None:
             respect = 1.0 if "log_std_init" in self.policy_kwargs else schedule.prior_skill
             parts.exploration.start(actor, rollout.steps, respect)
-            schedule = replace(schedule, novelty=parts.exploration.novelty(rollout) * (1 - schedule.prior_skill))
+            schedule = replace(schedule, novelty=parts.exploration.novelty(rollout, data.replay) * (1 - schedule.prior_skill))
         fit = parts.critic.fit(data, actor, schedule, settings)
         signal = parts.critic.local_model(data, actor, fit, parts.exploration, settings)
         noise_cost = parts.exploration.observe(signal.noise_cost, schedule.warmth)

@@ -81,7 +81,7 @@ def test_where_choices_add_up_the_derivatives_are_sums_over_the_legal_actions(sp
 
     def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
-        return -log_probs(logits).exp() @ values / regret - 0.1 / len(sizes) * log_probs(logits).mean()
+        return -log_probs(logits).exp() @ values / regret - 0.1 * np.mean(sizes) / len(sizes) * log_probs(logits).mean()
 
     best = th.zeros_like(theta, requires_grad=True)
     search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
