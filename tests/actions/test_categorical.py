@@ -198,7 +198,7 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
     replay.add(obs, obs, played, np.zeros(81), np.ones(81), [{}] * 81)
     visits = th.tensor(choice_counts(replay, replay.steps()[[0, 40, 80]])).float()
     local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Targets(None, 1, 0.01, visits), model._settings()
+        Table(actions, th.tensor([0.0, -1])), uniform, Targets(None, 1, 0.03, visits), model._settings()
     )
     tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5
