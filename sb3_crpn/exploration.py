@@ -49,13 +49,11 @@ class Targets(NamedTuple):
     :param log_std: The noise to move towards, in the actions' units of order 1, or None to leave it alone
     :param smoothing: The share of the noise over which the mean's value is averaged
     :param regret: What trying each value of a choice may cost, as a share of what uniform play would
-    :param visits: (n, logits): how often each value has been chosen in each state
     """
 
     log_std: th.Tensor | None
     smoothing: float
     regret: float
-    visits: th.Tensor | None = None
 
 
 def initial_noise(n_dimensions: int) -> float:

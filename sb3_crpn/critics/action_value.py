@@ -227,9 +227,8 @@ class ActionValueCritic(Part):
 
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)
-        steps, distribution, outputs, visits = sampler.states()
-        targets = exploration.targets(self.experience, settings)._replace(visits=visits)
-        local = sampler.actions.local_model(outputs, distribution, targets, settings)
+        steps, distribution, outputs = sampler.states()
+        local = sampler.actions.local_model(outputs, distribution, exploration.targets(self.experience, settings), settings)
         if self.network.values.std == 0:  # it has been fitted to nothing yet
             local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)
         # Noise is paid for at every step, but not beyond an episode's end
