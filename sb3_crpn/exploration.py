@@ -35,7 +35,6 @@ LAST_REGRET = 0.01
 
 NOVELTY = 2.0  # in units of what a step typically gains
 VARIETY = 200  # changes of the reward, which halve it
-RARE_LOSSES = 0.2  # of a rollout's steps
 MIN_NOVELTY = 0.04  # less is not worth working out
 
 MAX_HOLD = 16  # steps
@@ -49,11 +48,13 @@ class Targets(NamedTuple):
     :param log_std: The noise to move towards, in the actions' units of order 1, or None to leave it alone
     :param smoothing: The share of the noise over which the mean's value is averaged
     :param regret: What trying each value of a choice may cost, as a share of what uniform play would
+    :param visits: (n, logits): how often each value has been chosen in each state
     """
 
     log_std: th.Tensor | None
     smoothing: float
     regret: float
+    visits: th.Tensor | None = None
 
 
 def initial_noise(n_dimensions: int) -> float:
@@ -106,9 +107,7 @@ class Exploration(Part):
         Count a rollout's changes of the reward, and give the bonus for novelty. It fades for good as rewards come to say
         something, and so leaves the optimum alone.
         """
-        rewards = rollout.rewards.astype(float)
-        without_losses = rewards.clip(min=np.quantile(rewards, RARE_LOSSES))  # which are no prize to search for
-        self.variety += max(_n_changes(each, rollout) for each in (rewards, without_losses))
+        self.variety += _n_changes(rollout)
         bonus = NOVELTY * _unsettled(replay.summary()) / (1 + (self.variety / VARIETY) ** 2)
         return bonus if bonus > MIN_NOVELTY else 0.0
 
@@ -131,8 +130,9 @@ class Exploration(Part):
         return Holding(round(smooth * _unsettled(steps), 2), MAX_HOLD)
 
 
-def _n_changes(rewards: np.ndarray, rollout: Rollout) -> float:
+def _n_changes(rollout: Rollout) -> float:
     """From one step to the next, or to nothing after a termination. Those far under the largest count for little."""
+    rewards = rollout.rewards.astype(float)
     squares = np.square(np.roll(rewards, -1) * np.append(~rollout.steps.starts[1:], False) - rewards)
     squares[rollout.cut_offs.places] = 0
     return float(1 / np.square(squares / squares.sum()).sum()) if squares.any() else 0.0

@@ -103,6 +103,9 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / len(choices.starts)
         losses, anchor = losses_in(values), ANCHOR * scatter**0.5
+        if targets.visits is not None:  # what a value loses elsewhere must not keep it from being tried in a state that recurs
+            missed_turns = (choices.total(targets.visits) - 1).clamp(min=0) * uniform * (targets.visits == 0)
+            losses = losses / (1 + missed_turns**2)
         size = min(len(choices.owners) / len(choices.starts), MAX_TRIED)
         regret = (size * targets.regret + settings.ent_coef) / len(choices.starts)
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)

@@ -18,7 +18,7 @@ from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.critics.value_network import SCALE_RATE, fit_values, generalized_advantages, rescale_head
-from sb3_crpn.exploration import Exploration
+from sb3_crpn.exploration import NOVELTY, Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.building import net_arch_in
@@ -181,12 +181,14 @@ class ActionValueCritic(Part):
         rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
         reward_limit = self.reward_limit.limit
         bonus = schedule.novelty * self._typical_gain(sampler.replay.summary(reward_limit))
+        # While rewards say little, a prize that was seen once must not be outvoted by the present
+        heed_age = self._signal_share() * (1 - schedule.novelty / NOVELTY)
         with portable_kernels(self.network):
             for own_rates in rates.reshape(n_rounds, n_batches).tolist():
                 examples, steps, reach = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, reward_limit, bonus)
                 order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
                 rows = th.as_tensor(order, device=reach.device)
-                examples.inputs[:, 0] *= self._signal_share()
+                examples.inputs[:, 0] *= heed_age
                 self._move_level(examples, reach, rows[:LEVEL_ROWS], sampler.ending)
                 error = self._fit_round(examples, rows, own_rates)
         self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
@@ -199,8 +201,11 @@ class ActionValueCritic(Part):
         """
         Move all values, and so the returns, towards the level at which the mean error is zero (after Naik et al., 2024).
         Left to the fit, it would creep in over hundreds of rounds, and drown the differences between actions.
+        Choices have an output of their own for it, so theirs is only set once.
         """
         moments, (sample,) = self.network.values, examples.minibatches(rows, 1)
+        if moments.count and self.network.head.out_features > 1:
+            return
         errors, share = sample.returns.ravel() - moments.mean, 1.0
         if moments.count:
             outputs = self.network.at(sample.states, sample.inputs[:, :1])(sample.inputs[:, 1:])
@@ -227,13 +232,15 @@ class ActionValueCritic(Part):
 
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)
-        steps, distribution, outputs = sampler.states()
-        local = sampler.actions.local_model(outputs, distribution, exploration.targets(self.experience, settings), settings)
+        steps, distribution, outputs, visits = sampler.states()
+        targets = exploration.targets(self.experience, settings)._replace(visits=visits)
+        local = sampler.actions.local_model(outputs, distribution, targets, settings)
         if self.network.values.std == 0:  # it has been fitted to nothing yet
             local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)
         # Noise is paid for at every step, but not beyond an episode's end
         horizon = 1 / max(1 - settings.gamma, sampler.replay.summary().termination_rate / 10, 1e-3)
-        horizon = min(horizon, COST_HORIZON + sampler.ending * horizon)
+        # An episode that it ends early still teaches in hindsight
+        horizon = min(horizon, COST_HORIZON + sampler.ending * (1 - sampler.relabelled_share) * horizon)
         cost = None if local.noise_cost is None else local.noise_cost * horizon
         return Signal(steps, float(data.rollout.steps.weights.std()), local, cost)
 

@@ -16,6 +16,7 @@ from sb3_crpn.policies.scaling import rescale, scaling_of
 from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.replay.buffer import as_masks
 from sb3_crpn.replay.store import Rows
+from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 
 SEGMENT = 16  # steps that one return may look ahead
@@ -100,9 +101,9 @@ class ReplaySampler:
         obs = self._tensor(self.normalization.to_policy(rows.obs))
         return obs, self._look_at(rows).values.cpu().numpy() / self.normalization.reward_unit
 
-    def states(self) -> tuple[Batch, Any, Outputs]:
+    def states(self) -> tuple[Batch, Any, Outputs, th.Tensor | None]:
         """
-        Some states with new actions, and the policy's distribution and the critic there.
+        Some states with new actions, the policy's distribution and the critic there, and what was chosen there before.
         Where a mask is not known, the policy is taught to rank all actions.
         """
         ids = self._draw(self.n_states)
@@ -118,7 +119,9 @@ class ReplaySampler:
         with th.no_grad():
             drawn = self.actions.draw(distribution, self.rng)
         steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
-        return steps, distribution, at_states
+        has_choices = self.actions.n_outputs > 1
+        visits = self._tensor(choice_counts(self.replay, ids) * (goals < 0)[:, None]).float() if has_choices else None
+        return steps, distribution, at_states, visits
 
     def _runs(self, count: int) -> list[np.ndarray]:
         """About ``count`` steps in runs. Each row's id and goal, whether it is a step, its reward and termination."""

@@ -1,6 +1,7 @@
 """Hindsight (Andrychowicz et al., 2017): past steps, seen as if the goal had been a place that their episode came to."""
 
 import pickle
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -14,6 +15,7 @@ from sb3_crpn.replay.store import Store
 LOOK_AHEAD = 100  # steps, within which a goal is picked
 SOON, STILL = 8, 0.03  # steps, and the weight of one after which nothing moves in those
 JUDGED_STEPS, PLENTY = 2048, 2**20
+PROBED_STEPS, MAX_PARTS = 64, 32  # to find the parts of a goal that do not count
 TOLERANCE = 1e-3  # of the largest reward
 STRAYS = 0.01  # the share of steps that may disagree, since rounding can move one across a threshold
 _KEPT = (Number, np.generic, np.ndarray, str, list, tuple, dict, type(None))
@@ -115,16 +117,38 @@ class Hindsight:
             path.append(following)
         return np.array(path)[rng.integers(1 + np.count_nonzero(np.diff(path, axis=0), axis=0)), np.arange(len(ids))]
 
+    @cached_property
+    def _ignored(self) -> np.ndarray:
+        """
+        The parts of a goal that no reward depends on, such as a parked car's speed. Hindsight leaves them as they were, or
+        they would tell how the goal was reached, as no real one does.
+        """
+        ids = self.replay.draw(PROBED_STEPS, np.random.default_rng(0))
+        achieved, desired, infos = self._arguments(ids, self._goals(DESIRED, ids))
+        shape, count = achieved.shape[1:], achieved[0].size
+        if count > MAX_PARTS:
+            return np.zeros(shape, dtype=bool)
+        met = self._rewards((achieved, achieved, infos))
+
+        def counts(parts: np.ndarray) -> bool:
+            return bool((self._rewards((achieved, np.where(parts, desired, achieved), infos)) != met).any())
+
+        ignored = ~np.reshape([counts(each) for each in np.eye(count, dtype=bool).reshape(count, *shape)], shape)
+        return ignored & (not counts(ignored))  # each may be within a tolerance that together they exceed
+
+    def _desired(self, own: np.ndarray, goals: np.ndarray) -> np.ndarray:
+        return np.where(self._ignored, own, self._goals(ACHIEVED, goals))
+
     def relabelled(self, obs: dict[str, np.ndarray], goals: np.ndarray) -> dict[str, np.ndarray]:
         """Rows whose goal is negative keep their own."""
         desired = obs[DESIRED].copy()
-        desired[goals >= 0] = self._goals(ACHIEVED, goals[goals >= 0])
+        desired[goals >= 0] = self._desired(desired[goals >= 0], goals[goals >= 0])
         return obs | {DESIRED: desired}
 
     def outcomes(self, ids: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those steps' rewards and terminations under other goals. An end that was not the goal's stays, with its penalty."""
         played, terminated = self.replay.outcomes(ids)
-        arguments = self._arguments(ids, self._goals(ACHIEVED, goals))
+        arguments = self._arguments(ids, self._desired(self._goals(DESIRED, ids), goals))
         rewards = self._rewards(arguments)
         ended = np.flatnonzero(terminated)
         own = self._arguments(ids[ended], self._goals(DESIRED, ids[ended]))

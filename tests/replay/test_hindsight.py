@@ -92,6 +92,29 @@ def test_a_goal_is_one_of_its_own_episodes_future():
     assert set(theirs.times - own.times) == set(range(1, 11))
 
 
+@pytest.mark.parametrize(("weights", "kept"), [([1, 0, 1], [0, 1, 0]), ([0.06, 0.06, 0.06], [0, 0, 0])])
+def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_together(weights, kept):
+    class Jumps(gym.Env):
+        observation_space = spaces.Dict({key: spaces.Box(0, 1, (3,)) for key in ("achieved_goal", "desired_goal")})
+        action_space = spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.step(0)[0], {}
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -1.0 * (np.abs(achieved_goal - desired_goal) @ weights > 0.1)
+
+        def step(self, action):
+            obs = dict(achieved_goal=np.float32(self.np_random.uniform(0.1, 1, 3)), desired_goal=np.zeros(3, np.float32))
+            return obs, self.compute_reward(*obs.values(), None), False, False, {}
+
+    model = CRPN("MultiInputPolicy", Jumps(), n_critic_updates=1, seed=0).learn(1)
+    ids = model.replay_buffer.steps()
+    goals = model._hindsight().relabelled(model.replay_buffer.observations(ids), ids)["desired_goal"]
+    np.testing.assert_array_equal((goals == 0).mean(0), kept)
+
+
 def test_the_defaults_flip_twelve_bits():
     model = CRPN("MultiInputPolicy", BitFlippingEnv(12, max_steps=12), seed=0).learn(8192)
     assert evaluate(model, "Twelve bits", 0, 50) >= 0.9
