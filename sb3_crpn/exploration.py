@@ -48,12 +48,14 @@ class Targets(NamedTuple):
     :param log_std: The noise to move towards, in the actions' units of order 1, or None to leave it alone
     :param smoothing: The share of the noise over which the mean's value is averaged
     :param regret: What trying each value of a choice may cost, as a share of what uniform play would
+    :param lead: From 0 to under 1, how far a short horizon's slope may turn the whole one's
     :param visits: (n, logits): how often each value has been chosen in each state
     """
 
     log_std: th.Tensor | None
     smoothing: float
     regret: float
+    lead: float = 0.0
     visits: th.Tensor | None = None
 
 

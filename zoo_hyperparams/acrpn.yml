@@ -26,6 +26,9 @@ CartPoleNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: tr
 PendulumNoVel-v1: {<<: *default, n_envs: 1, n_timesteps: !!float 2e4, memory: true}
 MountainCarContinuousNoVel-v0: {<<: *default, n_envs: 1, n_timesteps: !!float 3e4, memory: true}
 
+# With goals, and so with hindsight. It needs highway-env.
+parking-v0: {<<: *default, policy: MultiInputPolicy, n_envs: 1, n_timesteps: !!float 5e4}
+
 # Box2D
 LunarLander-v3: {<<: *default, n_timesteps: !!float 2e5}
 LunarLanderContinuous-v3: {<<: *default, n_timesteps: !!float 2e5}

@@ -15,7 +15,7 @@ class Outputs(Protocol):
     """The critic at n states. Its values are of order 1."""
 
     def __call__(self, actions: th.Tensor) -> th.Tensor:
-        """From encoded actions (n, n_inputs) to its outputs (n, n_outputs)."""
+        """From encoded actions (n, n_inputs) to its outputs (n, n_outputs), and then any short horizon's value."""
 
     def with_each_swapped(self, chosen: th.Tensor, owners: th.Tensor) -> th.Tensor:
         """
@@ -72,7 +72,8 @@ class ActionModel(Protocol):
         self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """
-        Each state's value under the policy, and how far a return may run on through its past action, as a factor of lambda.
+        Each state's value under the policy, (n, horizons), the whole one first. And how far a return may run on through its
+        past action, as a factor of lambda.
 
         :param ending: From 0 to 1, how far episodes end by termination
         """

@@ -43,7 +43,7 @@ class CategoricalActions:
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return Recipe("action_value", dict(target_kl=0.2, averaging=0.98))
+        return Recipe("action_value", dict(target_kl=0.2, averaging=0.98, gae_lambda=0.95))
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.choices.one_hot(actions.long()) if self.joint else actions[:, :0].float()
@@ -63,9 +63,9 @@ class CategoricalActions:
         corrections = (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
         if self.joint:
             picks = choices.draw(SHARPNESS * log_probs, rng)
-            return outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1), corrections
+            return outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1, keepdim=True), corrections
         found = outputs(self.encode(actions))
-        return (found[:, 0] + ((SHARPNESS * log_probs).softmax(1) * found[:, 1:-1]).sum(1)) / 2, corrections
+        return (found[:, :1] + ((SHARPNESS * log_probs).softmax(1) * found[:, 1:-1]).sum(1, keepdim=True)) / 2, corrections
 
     def max_kl(self, distribution: Any) -> float:
         return th.inf

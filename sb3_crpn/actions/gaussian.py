@@ -24,7 +24,7 @@ ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviatio
 
 
 class GaussianActions:
-    """The network takes the action, in units of order 1, and gives its value."""
+    """The network takes the action, in units of order 1, and gives its value over the whole horizon and a short one."""
 
     def __init__(self, policy: ActorCriticPolicy):
         self.units = ActionUnits.of(policy)
@@ -39,7 +39,7 @@ class GaussianActions:
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
         noise = initial_noise(flat_size(policy.action_space))
-        return Recipe("action_value", dict(target_kl=1.4, averaging=0.98), initial_noise=noise)
+        return Recipe("action_value", dict(target_kl=1.4, averaging=0.98, gae_lambda=0.8), initial_noise=noise)
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.units.clipped(actions)
@@ -54,7 +54,7 @@ class GaussianActions:
         self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """Long traces hold the values to an older policy's. Where episodes end, that is what keeps one critic wary."""
-        values = outputs(self.encode(self.draw(distribution, rng)))[:, 0]
+        values = outputs(self.encode(self.draw(distribution, rng)))
         deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
         return values, ending + (1 - ending) * (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
 
@@ -76,7 +76,10 @@ class GaussianActions:
             return outputs(actions.clamp(units.low, units.high))[:, 0]
 
         leaf, curved = mean.clone().requires_grad_(), settings.hessian is not None
-        (downhill,) = th.autograd.grad(-value(leaf + targets.smoothing * noise).sum(), leaf, create_graph=curved)
+        whole, short = -outputs((leaf + targets.smoothing * noise).clamp(units.low, units.high)).sum(0)
+        (downhill,) = th.autograd.grad(whole, leaf, create_graph=curved, retain_graph=True)
+        if targets.lead:
+            downhill = downhill + lead(downhill.detach(), th.autograd.grad(short, leaf, retain_graph=True)[0], targets.lead)
         steepness = float(downhill.detach().square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, OUT_OF_BOUNDS / math.sqrt(self.n_inputs)
         excess = mean - mean.clamp(units.low, units.high)
@@ -92,6 +95,14 @@ class GaussianActions:
             plain, up, down = (value(mean - excess + sign * noise) for sign in (0, 1, -1))
             cost = float((plain - (up + down) / 2).mean()) / _spread(plain)
         return LocalModel(both, th.stack(slopes, dim=1), curvature, cost if steepness else None)
+
+
+def lead(whole: th.Tensor, short: th.Tensor, share: float) -> th.Tensor:
+    """
+    What to add to the whole horizon's slopes: the short one's direction, which is learned sooner, at ``share`` of their
+    length. That is under 1, so at each state the sum never points against the whole slope, and is zero where that is.
+    """
+    return share * whole.norm(dim=1, keepdim=True) * th.nn.functional.normalize(short, dim=1, eps=1e-20)
 
 
 def _spread(values: th.Tensor) -> float:

@@ -24,6 +24,7 @@ from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
+from sb3_crpn.policies.moments import Moments
 from sb3_crpn.policies.shapes import flat_size, has_frames
 from sb3_crpn.replay.changes import outdated_before
 from sb3_crpn.replay.store import Summary
@@ -43,6 +44,7 @@ MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps
 CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
 ERROR_MOVE = 0.04  # in one update
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
+LEAD = 0.8  # of the short horizon, where episodes do not end
 COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it ends no episode
 
 
@@ -95,7 +97,7 @@ class ActionValueCritic(Part):
         name, model = next((name, model) for name, model in ACTION_MODELS.items() if model.serves(policy))
         net_arch = net_arch_in(settings["policy_kwargs"])
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
-        defaults = dict(critic="action_value", gamma=0.995, gae_lambda=0.8, normalize_advantage=True, adaptive_kl=False)
+        defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False)
         work = FRAME_WORK if has_frames(policy.observation_space) else WORK
         return replace(
             (own := model.recipe(policy)),
@@ -133,7 +135,8 @@ class ActionValueCritic(Part):
             self.experience, self.error, self.reward_limit = replay.summary().size, 1.0, RewardLimit().after(new.rewards)
         # What has set the values' scale may be gone: old rewards, extreme ones, or novelty alone
         if start is not None or self.reward_limit.has_fallen_from(earlier) or self.reward_limit.largest > earlier.largest == 0:
-            network.values.forget()
+            for moments in network.scales():
+                moments.forget()
         if settings.normalize_observations or network.extractor is None:
             network.observe(new.obs)
         for standardizer in network.observations.by_key().values():
@@ -204,7 +207,7 @@ class ActionValueCritic(Part):
         Choices have an output of their own for it, so theirs is only set once.
         """
         moments, (sample,) = self.network.values, examples.minibatches(rows, 1)
-        if moments.count and self.network.head.out_features > 1:
+        if moments.count and self.network.short_head is None:
             return
         errors, share = sample.returns.ravel() - moments.mean, 1.0
         if moments.count:
@@ -213,27 +216,26 @@ class ActionValueCritic(Part):
         shift = share * errors.mean() / (1 - reach[rows].mean()).clamp(min=1e-3)
         moments.mean += shift
         examples.returns.add_(reach * shift)
-        if self.network.head.out_features > 1:
+        if self.network.short_head is None:
             examples.extras[:, 0] += shift
 
     def _fit_round(self, examples: Examples, order: th.Tensor, rates: list[float]) -> float:
         """The values' scale follows the returns, which are then fitted in standardized units."""
         network, moments = self.network, self.network.values
-        if moments.count and moments.std > 0:
-            rescale_head(network.head, moments, examples.returns[order, 0])
-        else:
-            moments.update(examples.returns[order, 0], SCALE_RATE)
+        _follow_scale(network.head, moments, examples.returns[order, 0])
         if moments.std == 0:
             return 0.0
         examples.returns.sub_(moments.mean).div_(moments.std)
-        if network.head.out_features > 1:
-            examples.extras[:, 0].sub_(moments.mean).div_(moments.std)
+        if network.short_head is not None:
+            _follow_scale(network.short_head, network.short_values, examples.extras[order, -1])
+        last = network.scales()[-1]
+        examples.extras[:, -1].sub_(last.mean).div_(float(last.std) or 1.0)
         return fitting.fit(network, self.optimizer, examples, order, rates)
 
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)
         steps, distribution, outputs, visits = sampler.states()
-        targets = exploration.targets(self.experience, settings)._replace(visits=visits)
+        targets = exploration.targets(self.experience, settings)._replace(lead=LEAD * (1 - sampler.ending), visits=visits)
         local = sampler.actions.local_model(outputs, distribution, targets, settings)
         if self.network.values.std == 0:  # it has been fitted to nothing yet
             local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)
@@ -243,6 +245,13 @@ class ActionValueCritic(Part):
         horizon = min(horizon, COST_HORIZON + sampler.ending * (1 - sampler.relabelled_share) * horizon)
         cost = None if local.noise_cost is None else local.noise_cost * horizon
         return Signal(steps, float(data.rollout.steps.weights.std()), local, cost)
+
+
+def _follow_scale(head: th.nn.Linear, moments: Moments, returns: th.Tensor) -> None:
+    if moments.count and moments.std > 0:
+        rescale_head(head, moments, returns)
+    else:
+        moments.update(returns, SCALE_RATE)
 
 
 @th.no_grad()

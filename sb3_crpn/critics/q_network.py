@@ -26,6 +26,7 @@ class QNetwork(nn.Module):
 
     With continuous actions and flat features, a second head predicts how those change in the step, along some fixed
     directions. Each step then shows the hidden layers what actions do, even where no reward does.
+    With any continuous actions, another predicts the return over a short horizon, in the units of ``short_values``.
     The last head predicts the logarithm of the return's variance.
 
     :param extractor: The user's, or None to read observations flat
@@ -58,6 +59,10 @@ class QNetwork(nn.Module):
             directions = np.random.default_rng(0).standard_normal((self.n_features, N_CHANGES), np.float32)
             self.register_buffer("directions", th.from_numpy(directions) / self.n_features**0.5, persistent=False)
             self.change_head.weight.data *= 0.1
+        self.short_head = nn.Linear(layers[-1], 1) if n_outputs == 1 else None
+        if self.short_head is not None:
+            self.short_values = Moments(())
+            self.short_head.weight.data *= 0.1
         self.variance_head = nn.Linear(layers[-1], 1)
         with th.no_grad():
             self.variance_head.weight.zero_()
@@ -95,7 +100,11 @@ class QNetwork(nn.Module):
         return list(zip(modules[::3], modules[1::3], strict=True))
 
     def heads(self) -> list[nn.Linear]:
-        return [head for head in (self.head, self.change_head, self.variance_head) if head is not None]
+        return [head for head in (self.head, self.change_head, self.short_head, self.variance_head) if head is not None]
+
+    def scales(self) -> list[Moments]:
+        """Of the values over each horizon."""
+        return [self.values] if self.short_head is None else [self.values, self.short_values]
 
     def of_states(self, features: th.Tensor) -> th.Tensor:
         """The first layer's sums, without the age and the action."""
@@ -118,7 +127,8 @@ class AtStates(NamedTuple):
 
     def __call__(self, actions: th.Tensor) -> th.Tensor:
         network = self.network
-        return network.head(network.body(th.addmm(self.sums, actions, network.action_weights().detach().T)))
+        hidden = network.body(th.addmm(self.sums, actions, network.action_weights().detach().T))
+        return th.cat([head(hidden) for head in (network.head, network.short_head) if head is not None], 1)
 
     def with_each_swapped(self, chosen: th.Tensor, owners: th.Tensor) -> th.Tensor:
         """A swap changes one term of the first layer's sums, and one of the head's, so its cost is the same for any action."""

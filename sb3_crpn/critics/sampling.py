@@ -20,6 +20,7 @@ from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 
 SEGMENT = 16  # steps that one return may look ahead
+SHORT_GAMMA = 0.95
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
@@ -32,7 +33,7 @@ HINDSIGHT_SEGMENT = 4  # the actions that follow were meant for another goal
 
 
 class _Seen(NamedTuple):
-    """The values are in the rewards' units."""
+    """The values are (n, horizons), in the rewards' units."""
 
     states: Any
     actions: th.Tensor
@@ -80,7 +81,7 @@ class ReplaySampler:
         Where a step's mask is not known, its action is the only one that is known to be legal. Where there is no action
         either, the state's own fitted value stands in, so that no illegal action counts.
         """
-        masks, moments = None, self.network.values
+        masks, scales = None, self.network.scales()
         (obs, states), actions = self._both_views(rows.obs), self._tensor(rows.actions).float()
         if self.masked:
             known = np.any(self._masks(rows), axis=1)
@@ -88,9 +89,10 @@ class ReplaySampler:
         outputs, distribution = self.network.at(states), self._distribution(obs, actions, masks)
         values, corrections = self.actions.state_values(outputs, distribution, actions, self.ending, self.rng)
         if self.masked and (unknown := ~known & (rows.gaps == 0)).any():
-            values = th.where(self._tensor(unknown), outputs(self.actions.encode(actions))[:, -1], values)
-        values = rescale(moments.mean, moments.std * (moments.count > 0), values)  # an untrained network adds nothing
-        return _Seen(states, actions, values, corrections)
+            values = th.where(self._tensor(unknown[:, None]), outputs(self.actions.encode(actions))[:, -1:], values)
+        # An untrained network adds nothing
+        columns = [rescale(own.mean, own.std * (own.count > 0), each) for own, each in zip(scales, values.T, strict=True)]
+        return _Seen(states, actions, th.stack(columns, 1), corrections)
 
     def _draw(self, count: int) -> np.ndarray:
         return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
@@ -99,7 +101,7 @@ class ReplaySampler:
         """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
         rows = self.replay.at(self._draw(self.n_states // 2))
         obs = self._tensor(self.normalization.to_policy(rows.obs))
-        return obs, self._look_at(rows).values.cpu().numpy() / self.normalization.reward_unit
+        return obs, self._look_at(rows).values[:, 0].cpu().numpy() / self.normalization.reward_unit
 
     def states(self) -> tuple[Batch, Any, Outputs, th.Tensor | None]:
         """
@@ -144,8 +146,8 @@ class ReplaySampler:
     ) -> tuple[Examples, np.ndarray, th.Tensor]:
         """
         About ``count`` steps, the places of those among the rows, and how far each return moves with a constant in all values.
-        The returns are in the rewards' units, as is a state's value if it is the first of the extras. A step is paid
-        ``bonus`` times the novelty of where it leads.
+        The returns are in the rewards' units, as is the last of the extras: a choice's state's value, or else the short
+        horizon's return. A step is paid ``bonus`` times the novelty of where it leads.
         """
         replay, network, rng = self.replay, self.network, self.rng
         ids, goals, is_step, rewards, terminated = self._runs(count)
@@ -161,18 +163,24 @@ class ReplaySampler:
             rarity = targets.novelty(points, points[self._tensor(rng.integers(len(ids), size=N_REFERENCES))])
             rewards += bonus * goes_on * np.roll(rarity.cpu().numpy(), -1)
         traces = gamma * goes_on, gae_lambda * corrections * is_step
-        returns = self._tensor(targets.lambda_returns(rewards, values, *traces)[:, None])
-        reach = self._tensor(targets.lambda_returns(0 * rewards, np.ones_like(values), *traces)[:, None])
+        returns = self._tensor(targets.lambda_returns(rewards, values[:, 0], *traces)[:, None])
+        reach = self._tensor(targets.lambda_returns(0 * rewards, np.ones_like(rewards), *traces)[:, None])
         staleness = (replay.end - 1 - ids) / (replay.end - replay.current)
         if self.hindsight is not None:  # as older steps, they teach the critic but are outvoted where played ones differ
             staleness += self.hindsight.doubt() * (goals >= 0)
         staleness = self._tensor(staleness[:, None])
-        extras = seen.values[:, None] if self.actions.n_outputs > 1 else staleness[:, :0]
-        weights = th.ones_like(extras)
+        extras = seen.values
+        if network.short_head is not None:
+            short = targets.lambda_returns(rewards, values[:, 1], min(SHORT_GAMMA, gamma) * goes_on, traces[1])
+            extras = self._tensor(short[:, None])
+        weights = th.full_like(extras, 1 if network.short_head is None else 1 - self.ending)
         if network.change_head is not None:
             linked = self._tensor(1.0 * goes_on[:, None])
-            extras = targets.changes(seen.states, linked, network.directions)
-            weights = (linked / extras.shape[1]).expand_as(extras)
+            changes = targets.changes(seen.states, linked, network.directions)
+            extras, weights = (
+                th.cat([changes, extras], 1),
+                th.cat([(linked / changes.shape[1]).expand_as(changes), weights], 1),
+            )
         inputs = th.cat([staleness, self.actions.encode(seen.actions)], 1)
         columns = self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, returns, extras, weights), np.flatnonzero(is_step), reach

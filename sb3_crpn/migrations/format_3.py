@@ -42,10 +42,15 @@ def parts_state(state: dict[str, Any]) -> dict[str, Any]:
     critic["reward_limit"] = critic.pop("ceiling") | dict(kind="reward limit")
     if "network" in critic:
         width = critic["network"]["head.weight"].shape[1]
-        added = {"variance_head.weight": th.zeros(1, width), "variance_head.bias": th.zeros(1)}
+        heads, added = ["variance_head"], {}
+        if len(critic["network"]["head.weight"]) == 1:
+            heads.append("short_head")
+            added = {f"short_values.{name}": th.zeros(()) for name in ("count", "mean", "std")}
+        for head in heads:
+            added |= {f"{head}.weight": th.zeros(1, width), f"{head}.bias": th.zeros(1)}
         optimizer = dict(critic["optimizer"])
         for name in {"first_moments", "second_moments"} & optimizer.keys():
-            optimizer[name] = th.nn.functional.pad(optimizer[name], (0, width + 1))
+            optimizer[name] = th.nn.functional.pad(optimizer[name], (0, len(heads) * (width + 1)))
         critic |= dict(network=critic["network"] | added, optimizer=optimizer, prior_skill=float(critic.pop("pretrained")))
     action_range = dict(kind="action range", stage="untested", wanted=0.0)
     return state | dict(critic=critic, exploration=exploration, action_range=action_range)

@@ -64,7 +64,7 @@ def setting(space, mask, values, count, regret=0.1):
     steps = Batch(th.ones(count, 1), played.squeeze(1), np.ones(count, bool), np.zeros(count), masks)
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
     signal = Signal(steps, 1.0, actions.local_model(critic, distribution, Targets(None, 1, regret), now))
-    state_values = actions.state_values(critic, distribution, played, 1.0, now.rng)[0].detach()
+    state_values = actions.state_values(critic, distribution, played, 1.0, now.rng)[0].detach()[:, 0]
     return (
         pathwise.estimate(actor, signal, None, now),
         state_values,
@@ -201,7 +201,7 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
     visits = th.tensor(choice_counts(replay, replay.steps())[[0, 40, 80]]).float()
     assert visits.tolist() == [[39, 1], [40, 0], [1, 0]]
     local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Targets(None, 1, 0.03, visits), model._settings()
+        Table(actions, th.tensor([0.0, -1])), uniform, Targets(None, 1, 0.03, visits=visits), model._settings()
     )
     tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5

@@ -21,10 +21,23 @@ def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_value
     levels[:50] -= 100  # states that were left behind
 
     def q(actions):
-        return levels + actions[:, :1] - actions.square() @ th.tensor([[1.0], [3.0]])
+        return (levels + actions[:, :1] - actions.square() @ th.tensor([[1.0], [3.0]])).expand(-1, 2)
 
     costs = [actions.local_model(q, normal, Targets(None, 1, 0), model._settings()).noise_cost for _ in range(20)]
     assert np.mean(costs) == pytest.approx(0.1**2 * (2 + 6) / 2 / unit, rel=0.03)
+
+
+@pytest.mark.parametrize("best", [[0.0, 0.0], [0.5, 0.0]])
+def test_the_short_horizon_turns_the_slope_but_neither_reverses_it_nor_moves_its_zero(best):
+    model = CRPN("LinearPolicy", Toy(), seed=0, device="cpu")
+    actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(500, 4), None)
+    wishes = 100 * th.randn(500, 2)
+
+    def q(actions):
+        return th.stack([-(actions - th.tensor(best)).square().sum(1), (wishes * actions).sum(1)], 1)
+
+    uphill = -actions.local_model(q, normal, Targets(None, 0, 0, lead=0.8), model._settings()).slopes[:, 0]
+    assert (uphill[:, 0].sign() == np.sign(best[0])).all() and (uphill[:, 1].sign() == wishes[:, 1].sign() * any(best)).all()
 
 
 def final_noise(pay, **settings):

@@ -46,7 +46,9 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     def with_q(signal, actor):
         actions, normal = gaussian.GaussianActions(model.policy), actor.distribution(signal.steps.obs, None)
         targets = Targets(th.full((2,), math.log(0.25)), smoothing=0.3, regret=0.0)
-        local = actions.local_model(lambda a: q(signal.steps.obs, a)[:, None], normal, targets, model._settings())
+        local = actions.local_model(
+            lambda a: q(signal.steps.obs, a)[:, None].expand(-1, 2), normal, targets, model._settings()
+        )
         return replace(signal, local=local)
 
     monkeypatch.setattr(gaussian, "_normal", lambda like, rng: th.arange(like.numel()).cos().view_as(like))

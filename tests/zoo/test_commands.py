@@ -12,6 +12,7 @@ import optuna
 import pytest
 import yaml
 from stable_baselines3 import PPO
+from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_crpn import CRPN
 from sb3_crpn.zoo import ALGORITHMS, cli
@@ -281,9 +282,10 @@ def test_the_papers_settings_are_found_by_name(zoo):
 def test_every_shipped_entry_builds_a_model(path):
     entries, algorithm = yaml.safe_load(path.read_text()), ALGORITHMS.get(path.stem.removesuffix("_paper"), CRPN)
     for task, entry in entries.items():
-        assert task in ("default", "atari") or task in gym.registry
+        stand_ins = {"default": "Pendulum-v1", "atari": Toy(IMAGE, gym.spaces.Discrete(2)), "parking-v0": BitFlippingEnv(2)}
+        assert task in stand_ins or task in gym.registry
         arguments = {key: value for key, value in entry.items() if key not in ZOO_KEYS}
-        model = algorithm(env=Toy(IMAGE, gym.spaces.Discrete(2)) if task == "atari" else "Pendulum-v1", **arguments)
+        model = algorithm(env=stand_ins.get(task, "Pendulum-v1"), **arguments)
         if path.stem.endswith("_paper"):
             differing = {name for name, value in algorithm.PAPER_KWARGS.items() if getattr(model, name) != value}
             assert differing <= {"alpha", "learning_rate", "n_episodes"}
