@@ -20,8 +20,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
 	$(INSTALL) dm-control box2d minatar highway-env sbx-rl
-	for suite in control sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
-	for table in zoo finetuning images speed; do $(BIN)/python -m benchmarks.$$table || exit; done
+	for suite in dm_control mujoco small sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
+	for table in zoo finetuning images speed time_to_return; do $(BIN)/python -m benchmarks.$$table || exit; done
 endif
 
 .venv/.base: setup.cfg constraints.txt

@@ -10,7 +10,8 @@ from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.training import OURS, train
 from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
-SEEDS = [*range(1000, 10_000, 1000), 9500]
+SEEDS = list(range(10_000, 20_000, 1000))  # for reports: tune on lower ones
+PEER_SEEDS = [1000, 2000, 3000]  # nothing of theirs is tuned here
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 
 
@@ -23,7 +24,7 @@ def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int
 
 
 SUITES = {
-    "mujoco": grid(["CRPN"], MUJOCO, SEEDS[:3]) + grid(["PPO", "TRPO"], MUJOCO, SEEDS[:3], n_envs=8),
+    "mujoco": grid(["CRPN"], MUJOCO, SEEDS[:3]) + grid(["PPO", "TRPO"], MUJOCO, PEER_SEEDS, n_envs=8),
     "long": grid(["CRPN"], {"Humanoid-v4": 1_000_000}, SEEDS[:1]),
 }
 
@@ -39,14 +40,20 @@ def main() -> None:
     for suite in ["mujoco"] if args.quick else args.suites:
         done, jobs = read(results / "training.jsonl"), SUITES[suite]
         if args.quick:
-            jobs = [job | dict(steps=16_000) for job in jobs if job["task"] == "Hopper-v4" and job["seed"] in SEEDS[:2]]
+            jobs = [
+                job | dict(steps=16_000)
+                for job in jobs
+                if job["task"] == "Hopper-v4" and job["seed"] in SEEDS[:2] + PEER_SEEDS[:2]
+            ]
         recorded = [job for job in jobs if select(done, **job)] if args.no_train else jobs
         print(f"\n## {suite}: {len(recorded)} of {len(jobs)} runs\n")
         records = run_missing(train, recorded, results / "training.jsonl", args.workers)
         if suite == "long":
             print(report.fifths_table(records))
+            print(f"\n{report.gait_table(records)}")
         elif select(records, agent="CRPN"):
             print(report.final_table(records))
+            print(f"\n{report.gait_table(records)}")
             print(f"\n{report.returns_table(records)}")
             print(f"\n{report.speedup_table(records)}")
             report.draw(records, images / "learning_curves.png")

@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.compare import PEER_SEEDS, SEEDS
 from benchmarks.jobs import RESULTS, Record, run_missing, select
 from benchmarks.report import table
 from sb3_crpn import CRPN
@@ -69,9 +70,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
     jobs = [
-        dict(agent="CRPN", seed=1000, steps=8192, version=DEFAULTS_VERSION),
-        dict(agent="CRPN, action-value critic", seed=1000, steps=3072, version=DEFAULTS_VERSION),
-        dict(agent="PPO", seed=1000, steps=8192),
+        dict(agent="CRPN", seed=SEEDS[0], steps=8192, version=DEFAULTS_VERSION),
+        dict(agent="CRPN, action-value critic", seed=SEEDS[0], steps=3072, version=DEFAULTS_VERSION),
+        dict(agent="PPO", seed=PEER_SEEDS[0], steps=8192),
     ]
     records = run_missing(fresh, jobs, RESULTS / "images.jsonl", parser.parse_args().workers)
     rows = [

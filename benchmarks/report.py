@@ -72,6 +72,17 @@ def final_table(records: list[Record]) -> str:
     return table(rows)
 
 
+def gait_table(records: list[Record]) -> str:
+    """For each of our runs: the return, how it walks, and what it cost."""
+    rows = [["Task", "Returns", "Episodes without a fall", "Speed, m/s", "CPU minutes"]]
+    for task in _names(records, "task"):
+        runs = select(records, agent="CRPN", task=task)
+        fields = [("final", ".0f"), ("standing", ".0%"), ("speed", ".1f")]
+        cells = [", ".join(format(run[name], style) for run in runs if name in run) for name, style in fields]
+        rows.append([task, *cells, f"{np.mean([max(run['cpu']) for run in runs]) / 60:.1f}"])
+    return table(rows)
+
+
 def _return_between(record: Record, first: float, last: float) -> float:
     """Of the training episodes that ended between those steps."""
     bins = slice(*(round(step / record["steps"] * len(record["episodes"])) for step in (first, last)))

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import trim_mean
 
-from benchmarks.compare import SEEDS, grid
+from benchmarks.compare import PEER_SEEDS, SEEDS, grid
 from benchmarks.coordination import TASKS as COORDINATION
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import N_RESAMPLES, table
 from benchmarks.tasks import DM_CONTROL
-from benchmarks.training import CHECKPOINT, train, zoo_entry
+from benchmarks.training import CHECKPOINT, OURS, train, zoo_entry
 
 
 class Task(NamedTuple):
@@ -25,11 +25,13 @@ class Task(NamedTuple):
 
 
 SUITES = {
-    "control": {
-        **dict.fromkeys(DM_CONTROL, Task(50_000, 0, 1000)),
+    "dm_control": dict.fromkeys(DM_CONTROL, Task(50_000, 0, 1000)),
+    "mujoco": {
         "Hopper-v4": Task(50_000, 0, 3500),
         "Walker2d-v4": Task(50_000, 0, 5000),
         "HalfCheetah-v4": Task(50_000, 0, 10_000),
+    },
+    "small": {
         "Pendulum-v1": Task(20_000, -1200, -140),
         "MountainCarContinuous-v0": Task(20_000, 0, 95),
         "Spot": Task(24_576, 0, 6.3),
@@ -64,30 +66,29 @@ SUITES = {
         "HalfCheetahNoVel-v5": Task(50_000, 0, 10_000),
     },
 }
-SUITES |= {
-    "ablations": SUITES["control"],
-    "coordination": {name: SUITES["choices"][name] for name in COORDINATION},
-    "dial": {name: SUITES["control"][name] for name in DM_CONTROL},
-    "observed": {"Hopper-v5": SUITES["memory"]["HopperNoVel-v5"], "LunarLander-v3": SUITES["choices"]["LunarLander-v3"]},
-}
+SUITES["coordination"] = {name: SUITES["choices"][name] for name in COORDINATION}
 #: The agents of each published table, and their numbers of seeds
 PUBLISHED = {
-    "control": {"CRPN": 3},
+    "dm_control": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
+    "mujoco": {"CRPN": 3},
+    "small": {"CRPN": 3},
     "sparse": {"CRPN": 3},
-    "dial": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
-    "ablations": {"CRPN": 3, "CRPN, no Hessian": 1, "CRPN, noise 0.2": 1, "CRPN, noise 0.35": 1},
-    "choices": {"CRPN": 5, "CRPN, value critic": 5, "Stock PPO": 1, "DQN": 1},
-    "goals": {"CRPN": 3, "CRPN, no hindsight": 1},
+    "choices": {"CRPN": 3, "Stock PPO": 1, "DQN": 1},
+    "goals": {"CRPN": 3, "SAC with HER": 1},
     "boards": {"CRPN": 3},
     "coordination": {"CRPN": 10, "CRPN, no Hessian": 10},
-    "memory": {"CRPN, memory": 3, "RecurrentPPO": 1, "PPO, four frames": 1},
-    "observed": {"CRPN, memory": 3, "CRPN": 3},
+    "memory": {"CRPN, memory": 1, "RecurrentPPO": 1, "PPO, four frames": 1},
 }
 #: The peers that run with the Zoo's settings for the task, and so with its number of environments
 TUNED = {"DQN": "dqn", "RecurrentPPO": "ppo_lstm", "PPO, four frames": "ppo"}
 
+#: SAC with HER gets the steps that cost it about the CPU time of our whole run
+HER_STEPS = {"Push": 10_000, "parking-v0": 20_000}
+
 
 def jobs_for(agent: str, name: str, task: Task, seeds: list[int]) -> list[Record]:
+    if agent == "SAC with HER":
+        return grid([agent], {name: HER_STEPS[name]}, seeds, n_eval=task.n_eval) if name in HER_STEPS else []
     try:
         entry = zoo_entry(TUNED[agent], name.replace("NoVel", "") if TUNED[agent] == "ppo" else name) if agent in TUNED else {}
     except KeyError:
@@ -101,10 +102,11 @@ def final_return(records: list[Record], job: Record) -> float | None:
     """Nothing depends on a run's length, so a longer one's checkpoint serves."""
     if runs := select(records, **job):
         return runs[0]["final"]
-    longer = (
-        select(records, **{key: value for key, value in job.items() if key != "steps"}) if job["steps"] == CHECKPOINT else []
-    )
-    return next((run["checkpoint"] for run in longer if run.get("checkpoint") is not None), None)
+    for run in select(records, **{key: value for key, value in job.items() if key != "steps"}):
+        for index, found in enumerate(run.get("checkpoints", []), 1):
+            if index * CHECKPOINT == job["steps"]:
+                return found
+    return None
 
 
 def interquartile_mean(scores: list[np.ndarray]) -> str:
@@ -138,7 +140,7 @@ def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], sui
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=SUITES, default="control")
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="small")
     parser.add_argument("--agents", nargs="+", help="names from benchmarks/training.py; by default the published ones")
     parser.add_argument("--tasks", nargs="+", help="by default all of the suite's")
     parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 10,000")
@@ -151,7 +153,9 @@ def main() -> None:
     suite = {name: SUITES[args.suite][name] for name in args.tasks or SUITES[args.suite]}
     published = PUBLISHED[args.suite]
     jobs = {
-        (agent, name): jobs_for(agent, name, task, args.seeds or SEEDS[: published.get(agent, 3)])
+        (agent, name): jobs_for(
+            agent, name, task, args.seeds or (SEEDS if agent in OURS else PEER_SEEDS)[: published.get(agent, 3)]
+        )
         for agent in args.agents or published
         for name, task in suite.items()
     }
@@ -159,7 +163,7 @@ def main() -> None:
         done = read(args.results)
         missing = [job for each in jobs.values() for job in each if final_return(done, job) is None]
         run_missing(train, sorted(missing, key=lambda job: job["seed"]), args.results, args.workers)
-    print(report(read(args.results), jobs, suite, cpu=args.suite == "memory"))
+    print(report(read(args.results), jobs, suite, cpu=args.suite in ("goals", "memory")))
 
 
 if __name__ == "__main__":

@@ -74,7 +74,16 @@ def _positions(task: str, count: int) -> gym.Env:
 
 
 def _parking() -> gym.Env:
-    """Of highway-env (`pip install highway-env`)."""
+    """Of highway-env (`pip install highway-env`). Its observations are the same without pandas, in a third of the time."""
+
+    def observe(self: Any) -> dict[str, np.ndarray]:
+        if not (car := self.observer_vehicle):
+            return original(self)
+        now, goal = (np.array([*map(each.to_dict().get, self.features)]) / self.scales for each in (car, car.goal))
+        return dict(observation=now, achieved_goal=now.copy(), desired_goal=goal)
+
+    kind = import_module("highway_env.envs.common.observation").KinematicsGoalObservation
+    original, kind.observe = kind.observe, observe
     return gym.make("highway_env:parking-v0")
 
 

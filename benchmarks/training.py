@@ -27,7 +27,8 @@ from sb3_crpn.policies.shapes import has_goals
 
 N_BINS = 100
 EVALUATION_EPISODES = 10
-CHECKPOINT = 50_000  # steps, at which a longer run is evaluated too
+CHECKPOINT, LONG_RUN = 25_000, 200_000  # steps: a long run is also evaluated at each multiple of the first
+WALKERS = ("Hopper", "Walker2d", "Humanoid-")
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
 
@@ -37,8 +38,6 @@ OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
     "ACRPN": (ACRPN, {}),
     "CRPN, value critic": (CRPN, dict(critic="value")),
     "CRPN, no Hessian": (CRPN, dict(hessian=None)),
-    "CRPN, noise 0.2": (CRPN, dict(noise=0.2)),
-    "CRPN, noise 0.35": (CRPN, dict(noise=0.35)),
     "CRPN, n_critic_updates=256": (CRPN, dict(n_critic_updates=256)),
     "CRPN, no hindsight": (CRPN, dict(hindsight=False)),
     "CRPN, memory": (CRPN, dict(memory=True)),
@@ -79,6 +78,20 @@ def evaluate(model: BaseAlgorithm, task: str, seed: int, episodes: int = EVALUAT
     return round(float(evaluate_policy(model, env, episodes, use_masking=env.has_attr("action_masks"))[0]), 2)
 
 
+def gait(model: BaseAlgorithm, task: str, seed: int) -> Record:
+    """Of 20 deterministic episodes: the share that reach the time limit, and the mean speed in m/s."""
+    env, speeds = make_vec_env(partial(tasks.make, task), 10, seed=seed + 600), []
+    _, lengths = evaluate_policy(
+        model,
+        env,
+        20,
+        use_masking=False,
+        return_episode_rewards=True,
+        callback=lambda now, _: speeds.append(now["info"]["x_velocity"]),
+    )
+    return dict(standing=float(np.mean(np.equal(lengths, 1000))), speed=round(float(np.mean(speeds)), 2))
+
+
 def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -> BaseAlgorithm:
     common: dict[str, Any] = dict(seed=seed, device="cpu") | settings
     if agent in OURS:
@@ -115,7 +128,7 @@ class Recorder(BaseCallback):
 
     def __init__(self, steps: int, evaluate: Callable[[], float]):
         super().__init__()
-        self.evaluate, self.checkpoint = evaluate, None
+        self.evaluate, self.checkpoints = evaluate, []
         self.width = steps / N_BINS
         self.episodes, self.returns, self.cpu = np.zeros((3, N_BINS))
         self.start = time.process_time()
@@ -124,8 +137,9 @@ class Recorder(BaseCallback):
         index = int((self.num_timesteps - 1) / self.width)
         if index == N_BINS:
             return False
-        if self.num_timesteps == CHECKPOINT < self.width * N_BINS:
-            before, self.checkpoint = time.process_time(), self.evaluate()
+        if self.num_timesteps % CHECKPOINT == 0 and self.width * N_BINS >= LONG_RUN:
+            before = time.process_time()
+            self.checkpoints.append(self.evaluate())
             self.start += time.process_time() - before
         self.cpu[index] = time.process_time() - self.start
         for env in self.locals["dones"].nonzero()[0]:
@@ -151,7 +165,8 @@ def train(
     model.learn(steps, callback=(recorder := Recorder(steps, partial(evaluate, model, task, seed, n_eval))))
     return dict(
         final=recorder.evaluate(),
-        checkpoint=recorder.checkpoint,
+        checkpoints=recorder.checkpoints,
+        **(gait(model, task, seed) if agent in OURS and task.startswith(WALKERS) else {}),
         episodes=recorder.episodes.astype(int).tolist(),
         returns=recorder.returns.round(1).tolist(),
         cpu=recorder.cpu.round(2).tolist(),

@@ -1,7 +1,6 @@
 """
-The returns of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv).
+The returns of some of crpn.yml's entries, beside those that RL Baselines3 Zoo publishes (results/zoo_quoted.csv).
 Trains what benchmarks/results lacks, through the Zoo's `train`.
-An entry with one environment and the defaults shares the other benchmarks' runs.
 """
 
 import argparse
@@ -19,8 +18,7 @@ import yaml
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks import suite, training
-from benchmarks.compare import MUJOCO, SEEDS
+from benchmarks.compare import SEEDS
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.training import EVALUATION_EPISODES
@@ -29,8 +27,8 @@ from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
-# A task's versions share an entry, so one is run: the other benchmarks', or else the latest
-TASKS = list({task.split("-")[0]: task for task in [*ENTRIES, *MUJOCO] if "-v" in task}.values())
+# Those that tell what the other benchmarks do not
+TASKS = ["Hopper-v4", "Swimmer-v5", "LunarLanderContinuous-v3", "Reacher-v5"]
 QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines()))
 PEERS = ["ppo", "sac", "dqn"]
 
@@ -46,15 +44,6 @@ def train(task: str, seed: int, entry: dict[str, Any], version: int) -> Record:
     return dict(final=round(evaluate_policy(model, env, EVALUATION_EPISODES)[0], 1), cpu=round(cpu, 1))
 
 
-def jobs_for(task: str) -> list[Record]:
-    entry = ENTRIES[task]
-    if entry["n_envs"] > 1 or entry.keys() - {"policy", "n_envs", "n_timesteps", "memory"}:
-        return [dict(task=task, seed=seed, entry=entry, version=DEFAULTS_VERSION) for seed in SEEDS[:2]]
-    agent, steps = "CRPN, memory" if entry.get("memory") else "CRPN", int(entry["n_timesteps"])
-    known = {name: each for tasks in suite.SUITES.values() for name, each in tasks.items()}
-    return suite.jobs_for(agent, task, known.get(task, suite.Task(steps, 0, 1))._replace(steps=steps), SEEDS[:3])
-
-
 def quoted(algorithm: str, task: str) -> str:
     name, version = task.split("-")
     for row in QUOTED:
@@ -66,24 +55,16 @@ def quoted(algorithm: str, task: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--tasks", nargs="+", choices=ENTRIES, default=TASKS)
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
-    args, records = parser.parse_args(), []
-    jobs = [job for task in args.tasks for job in jobs_for(task)]
-    for function, key, path in [
-        (training.train, "agent", RESULTS / "training.jsonl"),
-        (train, "entry", RESULTS / "zoo.jsonl"),
-    ]:
-        done = read(path)
-        wanted = [job for job in jobs if key in job and (not args.no_train or select(done, **job))]
-        records += run_missing(function, wanted, path, args.workers)
-    rows = [
-        ["Task", "Steps", "Environments", "Return, each seed", "CPU minutes", *(f"{peer.upper()}, quoted" for peer in PEERS)]
-    ]
+    args, path = parser.parse_args(), RESULTS / "zoo.jsonl"
+    jobs = [dict(task=task, seed=SEEDS[0], entry=ENTRIES[task], version=DEFAULTS_VERSION) for task in args.tasks]
+    records = run_missing(train, [job for job in jobs if not args.no_train or select(read(path), **job)], path, args.workers)
+    rows = [["Task", "Steps", "Environments", "Return", "CPU minutes", *(f"{peer.upper()}, quoted" for peer in PEERS)]]
     for task in args.tasks:
         if runs := select(records, task=task):
-            entry, minutes = ENTRIES[task], np.mean([np.max(run["cpu"]) for run in runs]) / 60
+            entry, minutes = ENTRIES[task], np.mean([run["cpu"] for run in runs]) / 60
             returns = ", ".join(f"{run['final']:.{int(abs(run['final']) < 100)}f}" for run in runs)
             own = [f"{entry['n_timesteps']:,.0f}", str(entry["n_envs"]), returns, f"{minutes:.1f}"]
             rows.append([task, *own, *(quoted(peer, task) for peer in PEERS)])

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 from PIL import Image
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -15,14 +16,23 @@ parser.add_argument("--output", type=Path, default=Path("logs"))
 parser.add_argument("--gif", type=Path, help="also draw the walk, which needs OpenGL")
 args = parser.parse_args()
 
-model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tensorboard"), seed=1000)
+model = CRPN("MlpPolicy", "Humanoid-v4", tensorboard_log=str(args.output / "tensorboard"), seed=10_000)
 model.learn(args.steps, progress_bar=True)
 model.save(args.output / "crpn_humanoid")
 
 loaded, returns = CRPN.load(args.output / "crpn_humanoid"), {}
 for deterministic in (True, False):  # a policy can come to lean on its noise
-    returns[deterministic], std = evaluate_policy(loaded, model.get_env(), 10, deterministic=deterministic)
-    print(f"Return over 10 episodes, {deterministic=}: {returns[deterministic]:.0f} +/- {std:.0f}")
+    speeds = []
+    each, lengths = evaluate_policy(
+        loaded,
+        model.get_env(),
+        10,
+        deterministic=deterministic,
+        return_episode_rewards=True,
+        callback=lambda now, _, speeds=speeds: speeds.append(now["info"]["x_velocity"]),
+    )
+    returns[deterministic], falls = np.mean(each), sum(length < 1000 for length in lengths)
+    print(f"Return over 10 episodes, {deterministic=}: {np.mean(each):.0f}, at {np.mean(speeds):.1f} m/s, with {falls} falls")
 print(f"Model: {args.output / 'crpn_humanoid.zip'}\nCurves: tensorboard --logdir {args.output / 'tensorboard'}")
 
 if args.gif:  # steps 300 to 500 of the first episode that gets that far, played in the better of those two ways

@@ -35,7 +35,8 @@ LAST_REGRET = 0.01
 
 NOVELTY = 2.0  # in units of what a step typically gains
 VARIETY = 200  # changes of the reward, which halve it
-MIN_NOVELTY = 0.04  # less is not worth working out
+MIN_SPARSITY = 0.02  # less counts as none
+LEAD = 0.8  # of the short horizon, while rewards say nothing
 
 MAX_HOLD = 16  # steps
 MAX_SAMPLED_NUMBERS = 2**16
@@ -98,20 +99,23 @@ class Exploration(Part):
         searching = min(SEARCH_STEPS / max(experience, 1), 1.0)
         regret = max(FIRST_REGRET * min(2 * searching, 1.0), LAST_REGRET)
         smoothing = min(max(SEARCH_STEPS / 4 / max(experience, 1), MIN_SMOOTHING), 1.0)
+        lead = LEAD * self._sparsity() ** 0.5
         if self.max_log_std is None or settings.noise != "auto":
-            return Targets(None, smoothing, regret)
+            return Targets(None, smoothing, regret, lead)
         affordable = min(NOISE_TIMES_COST / max(self.noise_cost, 1e-6), MAX_NOISE)
         least = SEARCH_LENGTH / math.sqrt(len(self.max_log_std)) * searching**4
-        return Targets(self.max_log_std.clamp(max=math.log(max(affordable, least, MIN_NOISE))), smoothing, regret)
+        return Targets(self.max_log_std.clamp(max=math.log(max(affordable, least, MIN_NOISE))), smoothing, regret, lead)
 
     def novelty(self, rollout: Rollout, replay: Store) -> float:
-        """
-        Count a rollout's changes of the reward, and give the bonus for novelty. It fades for good as rewards come to say
-        something, and so leaves the optimum alone.
-        """
+        """Count a rollout's changes of the reward, and give the bonus for novelty."""
         self.variety += _n_changes(rollout)
-        bonus = NOVELTY * _unsettled(replay.summary()) / (1 + (self.variety / VARIETY) ** 2)
-        return bonus if bonus > MIN_NOVELTY else 0.0
+        share = _unsettled(replay.summary()) * self._sparsity()
+        return NOVELTY * share if share > MIN_SPARSITY else 0.0
+
+    def _sparsity(self) -> float:
+        """From 1 to 0 for good, as rewards come to say something. So the aids to a search leave the optimum alone."""
+        share = 1 / (1 + (self.variety / VARIETY) ** 2)
+        return share if share > MIN_SPARSITY else 0.0
 
     def observe(self, noise_cost: float | None, warmth: float) -> float | None:
         """Gives the new average."""

@@ -44,7 +44,6 @@ MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps
 CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
 ERROR_MOVE = 0.04  # in one update
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
-LEAD = 0.8  # of the short horizon, where episodes do not end
 COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it ends no episode
 
 
@@ -235,7 +234,8 @@ class ActionValueCritic(Part):
     def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
         sampler = self._sampler(data, actor, settings)
         steps, distribution, outputs, visits = sampler.states()
-        targets = exploration.targets(self.experience, settings)._replace(lead=LEAD * (1 - sampler.ending), visits=visits)
+        targets = exploration.targets(self.experience, settings)
+        targets = targets._replace(lead=targets.lead * (1 - sampler.ending), visits=visits)
         local = sampler.actions.local_model(outputs, distribution, targets, settings)
         if self.network.values.std == 0:  # it has been fitted to nothing yet
             local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)

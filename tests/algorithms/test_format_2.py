@@ -44,7 +44,7 @@ def test_the_optimizers_moments_stay_with_their_parameters():
     optimizer = CRPN.load(FIXTURES / "action_value.zip", device="cpu")._parts.critic.optimizer
     moments = optimizer.state_dict()["first_moments"].split([each.numel() for each in optimizer.parameters])
     in_old_order = sorted(
-        zip(optimizer.parameters[:-4], moments, strict=False), key=lambda pair: min(pair[0].shape) == 1 or pair[0].ndim == 1
+        zip(optimizer.parameters[:-6], moments, strict=False), key=lambda pair: min(pair[0].shape) == 1 or pair[0].ndim == 1
     )
     assert all(th.equal(moment.view_as(each), stored[index]["exp_avg"]) for index, (each, moment) in enumerate(in_old_order))
 

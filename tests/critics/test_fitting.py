@@ -60,7 +60,7 @@ def test_a_drift_of_all_returns_leaves_the_differences_between_values_as_they_we
     for drift in [0] * 30 + list(range(10)):
         examples = fitting.Examples(states, 0 * returns, states[:, None] * 0, returns + drift / 3, blank, blank)
         fitting.fit(network, optimizer, examples, th.arange(1000), [3e-3] * 10)
-    assert network.at(th.arange(2))(th.zeros(2, 0)).ravel().tolist() == pytest.approx([3, 3], abs=0.1)
+    assert network.at(th.arange(2))(th.zeros(2, 0))[:, 0].tolist() == pytest.approx([3, 3], abs=0.1)
 
 
 def test_the_minimum_is_the_mean_where_returns_are_skewed_and_of_unequal_variance():
@@ -70,4 +70,4 @@ def test_the_minimum_is_the_mean_where_returns_are_skewed_and_of_unequal_varianc
     optimizer = Soap(network)
     for rate in np.geomspace(1e-2, 3e-4, 100):
         fitting.fit(network, optimizer, examples, th.randperm(2000), [rate] * 4)
-    assert network.at(th.arange(2))(th.zeros(2, 0)).ravel().tolist() == pytest.approx([-0.3, 0.5], abs=0.03)
+    assert network.at(th.arange(2))(th.zeros(2, 0))[:, 0].tolist() == pytest.approx([-0.3, 0.5], abs=0.03)
