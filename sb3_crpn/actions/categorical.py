@@ -52,14 +52,14 @@ class CategoricalActions:
         return th.nn.functional.pad(1 + self.choices.starts + actions.long(), (1, 0))
 
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        picks = self.choices.draw(log_probs_of(distribution), rng)
+        picks = self.choices.draw(_log_probs(distribution), rng)
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
     def state_values(
         self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """What exploration costs would set states apart by chance, so it is left out of values and of returns."""
-        log_probs, choices = log_probs_of(distribution), self.choices
+        log_probs, choices = _log_probs(distribution), self.choices
         corrections = (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
         if self.joint:
             picks = choices.draw(SHARPNESS * log_probs, rng)
@@ -77,12 +77,36 @@ class CategoricalActions:
         found = outputs(self.encode(picks))
         return (found[:, :1] + found[:, 1:-1]) / 2
 
+    def _losses(self, values: th.Tensor, legal: th.Tensor) -> th.Tensor:
+        return (self.choices.maximum(values.masked_fill(~legal, -th.inf)) - values) * legal
+
+    def _wanted(
+        self, tables: th.Tensor, probs: th.Tensor, uniform: th.Tensor, targets: Targets, settings: Settings
+    ) -> tuple[th.Tensor, th.Tensor, float]:
+        """
+        The probabilities to move towards, each value's loss plus the level of ``inverse_gap``, and the pull to the policy.
+
+        :param tables: (draws, n, logits): the ``alternatives`` to some draws from the policy
+        :param uniform: The probabilities of uniform play over the legal values
+        """
+        choices, n_choices, values = self.choices, len(self.choices.starts), tables.mean(0)
+        # The target is not linear in the values, and would follow the majority of noisy draws rather than their mean.
+        # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
+        scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / n_choices
+        losses, anchor = self._losses(values, uniform > 0), ANCHOR * scatter**0.5
+        if targets.visits is not None:  # what a value loses elsewhere must not keep it from being tried in a state that recurs
+            missed_turns = (choices.total(targets.visits) - 1).clamp(min=0) * uniform * (targets.visits == 0)
+            losses = losses / (1 + missed_turns**2)
+        regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * targets.regret + settings.ent_coef) / n_choices
+        wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
+        return wanted, losses + level, anchor
+
     def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
         """
         The outputs are log-probabilities. Within each choice, the cost is their cross-entropy to ``inverse_gap`` of the
         critic's values. Between choices it has the curvature of ``-E Q``, in the same units.
         """
-        log_probs, choices = log_probs_of(distribution), self.choices
+        log_probs, choices = _log_probs(distribution), self.choices
         with th.no_grad():
             probs, legal = log_probs.exp(), log_probs > FORBIDDEN / 2
             uniform = legal / choices.total(legal.to(probs))
@@ -90,35 +114,25 @@ class CategoricalActions:
             picks = [choices.draw(log_probs, settings.rng) for _ in range(n_draws)]
             tables = th.stack([self.alternatives(outputs, each) for each in picks])
 
-        def losses_in(values: th.Tensor) -> th.Tensor:
-            return (choices.maximum(values.masked_fill(~legal, -th.inf)) - values) * legal
+        def fisher(v: th.Tensor) -> th.Tensor:
+            return probs * choices.centered(v, probs)
 
         # The unit is what uniform play loses in one choice, given the others. At a saddle, it loses nothing on average.
-        unit = float(sum((uniform * losses_in(each)).sum(1).mean() for each in tables)) / n_draws / len(choices.starts)
+        lost = sum((uniform * self._losses(each, legal)).sum(1).mean() for each in tables)
+        unit = float(lost) / n_draws / len(choices.starts)
         if unit < 1e-30:
-            return LocalModel(log_probs, 0 * probs, lambda v: probs * choices.centered(v, probs))
+            return LocalModel(log_probs, 0 * probs, fisher)
         tables /= unit
-        values = tables.mean(0)
-        # The target is not linear in the values, and would follow the majority of noisy draws rather than their mean.
-        # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
-        scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / len(choices.starts)
-        losses, anchor = losses_in(values), ANCHOR * scatter**0.5
-        if targets.visits is not None:  # what a value loses elsewhere must not keep it from being tried in a state that recurs
-            missed_turns = (choices.total(targets.visits) - 1).clamp(min=0) * uniform * (targets.visits == 0)
-            losses = losses / (1 + missed_turns**2)
-        size = min(len(choices.owners) / len(choices.starts), MAX_TRIED)
-        regret = (size * targets.regret + settings.ent_coef) / len(choices.starts)
-        wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
+        wanted, gaps, anchor = self._wanted(tables, probs, uniform, targets, settings)
         if not self.joint or settings.hessian is None:
-            return LocalModel(log_probs, probs - wanted, lambda v: probs * choices.centered(v, probs))
-        # The cross-entropy's slopes are those of -E Q and the barrier, each over its own loss plus the level
-        scale = len(choices.starts) / (probs * (losses + level)).sum(1, keepdim=True)
-        within = (1 - anchor * scale) * probs
+            return LocalModel(log_probs, probs - wanted, fisher)
+        # The cross-entropy's slopes are those of -E Q and the barrier, each over its own gap
+        scale = len(choices.starts) / (probs * gaps).sum(1, keepdim=True)
         between = curvature_between(choices, probs, th.stack([choices.one_hot(each) for each in picks]), -scale * tables)
-        return LocalModel(log_probs, probs - wanted, lambda v: within * choices.centered(v, probs) + between(v))
+        return LocalModel(log_probs, probs - wanted, lambda v: (1 - anchor * scale) * fisher(v) + between(v))
 
 
-def log_probs_of(distribution: Any) -> th.Tensor:
+def _log_probs(distribution: Any) -> th.Tensor:
     """(n, logits), laid out as masks are."""
     if isinstance(distribution, Bernoulli):
         return th.stack([logsigmoid(-distribution.logits), logsigmoid(distribution.logits)], dim=2).flatten(1)
