@@ -147,7 +147,7 @@ SAMPLERS: dict[str, tuple[Any, int, range]] = {
     "Random": (optuna.samplers.RandomSampler, 200, SEEDS),
     "TPE": (optuna.samplers.TPESampler, 200, SEEDS),
     "Cubic": (CubicSampler, 200, SEEDS),
-    "Multivariate TPE": (partial(optuna.samplers.TPESampler, multivariate=True, group=True), 60, SEEDS),
+    "Grouped TPE": (partial(optuna.samplers.TPESampler, multivariate=True, group=True), 60, SEEDS),
 }
 BUDGETS = (30, 60, 200)
 
