@@ -79,7 +79,8 @@ class Standardizer(Moments):
         self.register_buffer("whole", th.zeros(shape))
 
     def forward(self, x: th.Tensor) -> th.Tensor:
-        return (x - self.shift).div_(self.scale).clamp_(-self.clip, self.clip)  # in place, since a batch can be large
+        centered = x.to(self.shift.dtype) - self.shift
+        return centered.div_(self.scale).clamp_(-self.clip, self.clip)  # in place, since a batch can be large
 
     def for_arrays(self) -> Callable[[np.ndarray], np.ndarray]:
         return partial(_standardize, *(buffer.numpy() for buffer in self.units()))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn import CRPN
-from tests.helpers import ROOT, Toy, act, bandits
+from tests.helpers import ROOT, Bandit, Toy, act, bandits
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,21 @@ def test_ids_reach_both_copies_of_the_users_extractor_unchanged_and_are_learned(
     assert set(np.concatenate(seen)[:, 0]) == set(range(30)) and (abs(seen[-1][:, 1].mean()) < 1) == (space.dtype.kind == "f")
     assert np.abs(act(model, np.c_[range(30), [25] * 30]).ravel() - best).mean() < 0.15
     assert not set(model._parts.critic.network.parameters()) & set(model.policy.parameters())
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 2, 2)])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.float16])
+def test_a_box_of_any_dtype_is_learned_as_float32_is(dtype, shape):
+    def values(dtype):
+        env = Bandit(
+            lambda obs, action, rng: float(obs.flat[0]) * action[0],
+            lambda rng: rng.integers(2, size=shape).astype(dtype),
+            spaces.Box(0, 1, shape, dtype),
+        )
+        model = CRPN("MlpPolicy", env, n_steps=16, seed=0).learn(32)
+        return model.action_values(np.ones(shape, dtype), [[-1], [1]])
+
+    np.testing.assert_allclose(values(dtype), values(np.float32), atol=1e-3)
 
 
 def test_very_many_states_get_the_value_critic_or_a_quick_refusal():
