@@ -28,7 +28,7 @@ from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
 # Those that tell what the other benchmarks do not
-TASKS = ["Hopper-v4", "Swimmer-v5", "LunarLanderContinuous-v3", "Reacher-v5"]
+TASKS = ["Hopper-v4", "Swimmer-v5"]
 QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines()))
 PEERS = ["ppo", "sac", "dqn"]
 

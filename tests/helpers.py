@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import multiprocessing
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -115,9 +116,9 @@ class Bandit(gym.Env):
 
 
 def learned(env, steps, **settings):
-    """A ``Copy`` is learned well by a light critic and ACRPN's short solves, which take a third of the defaults' time."""
-    light = {} if settings else dict(n_critic_updates=16)
-    return ACRPN("MlpPolicy", DummyVecEnv([env] * 8), n_steps=32, seed=0, **light, **settings).learn(steps)
+    """With the defaults or, for the settings of another critic, with as many updates and ACRPN's short solves."""
+    algorithm = partial(ACRPN, n_steps=32, **settings) if settings else CRPN
+    return algorithm("MlpPolicy", DummyVecEnv([env] * 8), seed=0).learn(steps)
 
 
 def bandits(*args, **kwargs):

@@ -23,7 +23,8 @@ def outdated_before(replay: Store, n_new: int) -> int | None:
     """
     window = max(MIN_WINDOW, n_new)
     earlier, recent = np.split(replay.latest((1 + EARLIER) * window), [-window])
-    if len(earlier) < window or not 0 < replay.outcomes(recent)[0].var() < SHRUNK**2 * replay.summary().reward_variance:
+    variance = replay.outcomes(recent)[0].var(dtype=float) if len(earlier) >= window else 0.0
+    if not 0 < variance < SHRUNK**2 * replay.summary().reward_variance:
         return None
     stride = -(-window // min(COMPARED_STEPS, max(COMPARED_NUMBERS // flat_size(replay.observation_space), 2)))
     groups = [each[::stride] for each in (earlier, *np.array_split(recent, 2))]

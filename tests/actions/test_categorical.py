@@ -171,7 +171,7 @@ def test_a_masked_action_enters_no_target():
 )
 def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
     env = bandits(lambda obs, action, rng: -np.sum(action != np.multiply(best, obs[0] > 0)), actions=space)
-    model = CRPN("MlpPolicy", env, n_critic_updates=16, seed=0).learn(4096)
+    model = CRPN("MlpPolicy", env, seed=0).learn(2560)
     assert act(model, np.float32([[0.7], [-0.7]])).tolist() == [best, np.multiply(best, 0).tolist()]
 
 

@@ -41,7 +41,7 @@ def test_the_short_horizon_turns_the_slope_but_neither_reverses_it_nor_moves_its
 
 
 def final_noise(pay, **settings):
-    model = CRPN("MlpPolicy", bandits(pay), n_critic_updates=8, averaging=0, seed=0, **settings)
+    model = CRPN("MlpPolicy", bandits(pay), seed=0, **settings)
     return logged(model, 10_240)[-1]["train/std"]
 
 
@@ -74,7 +74,7 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
 
 
 def test_the_warm_up_searches_widely_although_every_action_costs():
-    logs = logged(CRPN("LinearPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), n_critic_updates=8, seed=0), 8192)
+    logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 8192)
     assert max(log["train/std"] for log in logs) > 0.55 and logs[-1]["train/std"] < 0.35
 
 

@@ -40,8 +40,8 @@ def test_water_in_litres_is_learned():
     [lambda: Irrigate(400), lambda: Irrigate(90, sign=-1), InvestInDollars, lambda: Irrigate(20, pays=0)],
     ids=["after the rollout", "negative", "by degrees", "not found yet"],
 )
-def test_a_real_range_is_not_narrowed_because_acting_costs_before_it_pays(make, few_states):
-    model = CRPN("MlpPolicy", make(), seed=0, n_critic_updates=1, hessian=None).learn(256 * 14)
+def test_a_real_range_is_not_narrowed_because_acting_costs_before_it_pays(make):
+    model = CRPN("MlpPolicy", make(), seed=0).learn(256 * 14)
     half_range = (model.action_space.high - model.action_space.low).item() / 2
     assert model.policy.unit_scaling.action_radius.item() == half_range and model.policy.log_std.exp() > 0.1 * half_range
 
@@ -49,7 +49,7 @@ def test_a_real_range_is_not_narrowed_because_acting_costs_before_it_pays(make, 
 @pytest.mark.parametrize(("low", "high", "best"), [(-1e4, 0, -1), (-1e9, 1e9, 0), (-1e9, 0, -1), (0, 1e9, 1)])
 def test_negative_and_huge_placeholders_are_learned(low, high, best):
     env = bandits(lambda obs, action, rng: follow(obs, action - best, rng), actions=spaces.Box(low, high, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0, n_steps=32, n_critic_updates=16, hessian=None).learn(8192)
+    model = CRPN("MlpPolicy", env, seed=0).learn(5120)
     assert np.abs(act(model) - best - 0.7 * GRID).mean() < 0.12
 
 

@@ -50,7 +50,7 @@ def test_the_schedule_and_the_local_model_change_no_state(few_states):
 @pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
 def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.1), truncate=truncate)
-    model = CRPN("MlpPolicy", env, n_steps=128, gamma=0.5, n_critic_updates=32, hessian=None, seed=0).learn(128 * 14)
+    model = CRPN("MlpPolicy", env, gamma=0.5, seed=0).learn(2048)
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 

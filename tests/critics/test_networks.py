@@ -55,7 +55,7 @@ def test_ids_reach_both_copies_of_the_users_extractor_unchanged_and_are_learned(
         lambda rng: np.array([rng.integers(30), rng.uniform(20, 29)], space.dtype),
         space,
     )
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, policy_kwargs=dict(features_extractor_class=Table)).learn(8192)
+    model = CRPN("MlpPolicy", env, seed=0, policy_kwargs=dict(features_extractor_class=Table)).learn(4096)
     assert set(np.concatenate(seen)[:, 0]) == set(range(30)) and (abs(seen[-1][:, 1].mean()) < 1) == (space.dtype.kind == "f")
     assert np.abs(act(model, np.c_[range(30), [25] * 30]).ravel() - best).mean() < 0.15
     assert not set(model._parts.critic.network.parameters()) & set(model.policy.parameters())

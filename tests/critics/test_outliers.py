@@ -34,16 +34,14 @@ def test_a_rare_event_counts_for_its_expectation(sign):
     env = bandits(
         lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.04 * action[0])), actions=Box(0, 1, (1,))
     )
-    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(10_240)).mean() == pytest.approx(
-        float(sign < 0), abs=0.15
-    )
+    assert act(CRPN("MlpPolicy", env, seed=0).learn(8192)).mean() == pytest.approx(float(sign < 0), abs=0.15)
 
 
-@pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 6144), ((100, 700), 1e4, 14_336)])
+@pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 4096), ((100, 700), 1e4, 10_240)])
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     clock = itertools.count()
     env = bandits(lambda *args: size if next(clock) in times else follow(*args))
-    assert following_error(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(steps)) < 0.1
+    assert following_error(CRPN("MlpPolicy", env, seed=0).learn(steps)) < 0.1
 
 
 @pytest.mark.parametrize("settings", [{}, dict(critic="value"), dict(use_critic=False)])

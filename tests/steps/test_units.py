@@ -97,7 +97,7 @@ def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
 @pytest.mark.parametrize("low", [0, 5])
 def test_a_placeholder_on_one_side_is_learned(low):
     env = bandits(lambda obs, action, rng: follow(obs, action - low - 1, rng), actions=spaces.Box(low, 1e4, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(8192)
+    model = CRPN("MlpPolicy", env, seed=0).learn(5120)
     assert np.abs(act(model) - low - 1 - 0.7 * GRID).mean() < 0.12
     assert (
         CRPN("MlpPolicy", Toy(action_space=spaces.Box(low, 1e30, (1,)))).predict(np.zeros(4), deterministic=True)[0] == low + 1
@@ -113,13 +113,11 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
         lambda rng: np.float32([next(clock) > quiet_steps and rng.random() < 0.2]),
         actions=spaces.Box(0, 1000, (1,)),
     )
-    model = CRPN("MlpPolicy", env, seed=0, n_critic_updates=16, hessian=None).learn(16_384)
+    model = CRPN("MlpPolicy", env, seed=0).learn(10_240)
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 
 def test_a_weak_action_reaches_its_optimum_beside_a_strong_and_a_pinned_one():
     box = spaces.Box(np.float32([-1, -1, 230]), np.float32([1, 1, 230]))
     env = bandits(lambda obs, action, rng: -((action[:2] - 0.7) ** 2) @ [1, 0.02], actions=box)
-    assert act(CRPN("MlpPolicy", env, seed=0, n_critic_updates=16).learn(12_288)).mean(0) == pytest.approx(
-        [0.7, 0.7, 230], abs=0.12
-    )
+    assert act(CRPN("MlpPolicy", env, seed=0).learn(12_288)).mean(0) == pytest.approx([0.7, 0.7, 230], abs=0.12)
