@@ -69,20 +69,20 @@ SUITES = {
 SUITES["coordination"] = {name: SUITES["choices"][name] for name in COORDINATION}
 #: The agents of each published table, and their numbers of seeds
 PUBLISHED = {
-    "dm_control": {"CRPN": 3, "CRPN, n_critic_updates=256": 1},
+    "dm_control": {"CRPN": 3},
     "mujoco": {"CRPN": 3},
     "small": {"CRPN": 3},
     "sparse": {"CRPN": 3},
     "choices": {"CRPN": 3, "Stock PPO": 1, "DQN": 1},
     "goals": {"CRPN": 3, "SAC with HER": 1},
-    "boards": {"CRPN": 3},
+    "boards": {"CRPN": 1},
     "coordination": {"CRPN": 10, "CRPN, no Hessian": 10},
     "memory": {"CRPN, memory": 1, "RecurrentPPO": 1, "PPO, four frames": 1},
 }
 #: The peers that run with the Zoo's settings for the task, and so with its number of environments
 TUNED = {"DQN": "dqn", "RecurrentPPO": "ppo_lstm", "PPO, four frames": "ppo"}
 
-#: SAC with HER gets the steps that cost it about the CPU time of our whole run
+#: SAC with HER gets fewer steps, which still cost it more CPU time than our whole run
 HER_STEPS = {"Push": 10_000, "parking-v0": 20_000}
 
 

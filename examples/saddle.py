@@ -1,5 +1,5 @@
 """
-A saddle where curvature decides the outcome.
+A saddle that the paper's CRPN leaves, and REINFORCE hardly does.
 
 The agent picks left or right twice. It cannot see its first pick when it makes the second, and is paid 1 if they match.
 The uniform policy earns 0.5 and has a zero gradient: changing either pick alone gains nothing. Only the Hessian
