@@ -73,7 +73,7 @@ PUBLISHED = {
     "mujoco": {"CRPN": 3},
     "small": {"CRPN": 3},
     "sparse": {"CRPN": 3},
-    "choices": {"CRPN": 3, "Stock PPO": 1, "DQN": 1},
+    "choices": {"CRPN": 2, "Stock PPO": 1, "DQN": 1},
     "goals": {"CRPN": 3, "SAC with HER": 1},
     "boards": {"CRPN": 1},
     "coordination": {"CRPN": 10, "CRPN, no Hessian": 10},
