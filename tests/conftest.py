@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from hypothesis import settings
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_crpn import ACRPN, CRPN, REINFORCE
 
@@ -14,14 +15,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seed-shift", type=int, default=0, help="added to the seed of each model in the tests of learning")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection spends half a second on the libraries' own objects
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    np.random.seed(0)
-    th.manual_seed(0)
+def seeded(request, monkeypatch):
+    """A seed gives another run on another processor, so a test of learning must pass whatever the shift."""
+    shift = request.config.getoption("--seed-shift") if request.node.get_closest_marker("learning") else 0
+    np.random.seed(shift)
+    th.manual_seed(shift)
+    if shift:
+        own = BaseAlgorithm.set_random_seed
+        monkeypatch.setattr(
+            BaseAlgorithm, "set_random_seed", lambda self, seed=None: own(self, seed if seed is None else seed + shift)
+        )
 
 
 @pytest.fixture

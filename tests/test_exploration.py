@@ -78,5 +78,6 @@ def test_the_bonus_for_novelty_ends_once_rewards_vary_and_one_huge_reward_does_n
     assert min(bonuses(lambda env, _: -1.0 + (env.total == 2002))) > 1.9
 
 
+@pytest.mark.learning
 def test_the_defaults_find_a_prize_behind_a_wall():
     assert score(CRPN("MlpPolicy", make_vec_env(Search, 4), seed=0).learn(24_576), Search, 4) > 150

@@ -1,26 +1,34 @@
 """What the three algorithms share: the loop, the rollout, and updates that happen whole or not at all."""
 
+import os
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from io import BufferedIOBase
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_map_only
 
 from sb3_crpn.algorithms.configured import Configured
+from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
 from sb3_crpn.critics.base import Data
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, portable_kernels, substituting, uncompiled
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.replay import files
 from sb3_crpn.replay.hindsight import Hindsight
 from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
@@ -107,6 +115,27 @@ class PolicyGradient(Configured):
             return policy.predict(observation, state, episode_start, deterministic)
         return prediction.predict(policy, observation, state, episode_start, deterministic, action_masks)
 
+    def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
+        """Save the action-value critic's past steps, which ``save`` leaves out, as pickles."""
+        self._follow_parts()
+        if (replay := self._replay()) is None:
+            warnings.warn("Nothing was saved: only the action-value critic keeps a replay.", stacklevel=2)
+            return
+        self._flush_replay()
+        with replacing(path, ".pkl") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
+            files.write(replay, file)
+
+    def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Load what ``save_replay_buffer`` saved. An unfinished episode is always cut off, whatever ``truncate_last_traj``."""
+        self._follow_parts()
+        if (replay := self._replay()) is None:
+            warnings.warn("The replay was not loaded: only the action-value critic keeps one.", stacklevel=2)
+            return
+        file = open_path(path, "r", suffix="pkl")
+        with nullcontext() if file is path else file:
+            files.read(replay, file, path, self._normalization())
+        self._writer = None
+
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         """An environment may refill what it reports of an episode."""
         super()._update_info_buffer(
@@ -136,9 +165,9 @@ class PolicyGradient(Configured):
 
     def _hindsight(self) -> Hindsight | None:
         replay = self._replay()
-        return Hindsight(self.env, replay) if replay and replay.keeps_infos and self.env is not None else None
+        return Hindsight(replay.goal_env, replay) if replay and replay.goal_env else None
 
-    def _start_recording(self, buffer: Buffer, quota: Quota, n_envs: int) -> Recorder:
+    def _start_recording(self, buffer: Buffer, quota: Quota, n_envs: int, normalization: Normalization) -> Recorder:
         """A rollout that a callback has stopped goes on."""
         recorder, self._recorder, replay = self._recorder, None, self._replay()
         if recorder is None or recorder.buffer is not buffer or buffer.generator_ready:
@@ -146,7 +175,7 @@ class PolicyGradient(Configured):
             recorder, self._writer = make_recorder(buffer, quota, n_envs), None
         if replay is not None:
             self._writer = self._writer if self._writer and self._writer.replay is replay else Writer(replay, buffer.pos)
-            self._writer.start(self._last_obs, self._normalization())
+            self._writer.start(self._last_obs, normalization)
         return recorder
 
     def _flush_replay(self) -> None:
@@ -164,13 +193,14 @@ class PolicyGradient(Configured):
         self._apply_noise()
         policy = uncompiled(self.policy)
         policy.set_training_mode(False)
-        recorder = self._start_recording(rollout_buffer, self._quota(n_rollout_steps), env.num_envs)
+        normalization = self._normalization()
+        recorder = self._start_recording(rollout_buffer, self._quota(n_rollout_steps), env.num_envs, normalization)
         callback.on_rollout_start()
         weights, n_steps, start = self._playing_weights(), rollout_buffer.pos, self.num_timesteps
         idle = isinstance(callback, ConvertCallback) and callback.callback is None  # SB3's stand-in for no callback
         steps = self._play(env, recorder.quota, weights, watched=not idle)
         try:
-            with guards.protecting(self._vec_normalize_env):
+            with guards.protecting(self._vec_normalize_env), normalization.watching():
                 while not recorder.full:
                     step = next(steps)
                     self.num_timesteps += step.n_stepped

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_crpn import migrations, policies
 from sb3_crpn.actions.ranges import ActionRange
@@ -19,6 +20,7 @@ from sb3_crpn.critics.base import Critic
 from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.policies.boards import check_board
 from sb3_crpn.policies.building import build_policy
 from sb3_crpn.policies.scaling import scale_to_action_range, scaling_of
 from sb3_crpn.policies.shapes import has_frames
@@ -109,12 +111,19 @@ class Configured(Checkpointed):
             if self.act_in_workers and self.env is not None:
                 ray_env_in(self.env)
 
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        guards.check_env(env)
+        return Checkpointed._wrap_env(env, verbose, monitor_wrapper)
+
     def _setup_model(self) -> None:
         """Also for ``load``, which bypasses the constructor. Stored settings are checked only once they are used."""
         migrations.upgrade_attributes(vars(self))
         stored = vars(self).get("_recipe")
         guards.check_space(self.observation_space, "observation")
         guards.check_space(self.action_space, "action")
+        if stored is None:
+            check_board(self.policy_class, self.observation_space, self.policy_kwargs)
         self.set_random_seed(self.seed)
         self._setup_lr_schedule()
         spaces_ = self.observation_space, self.action_space

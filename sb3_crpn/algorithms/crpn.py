@@ -1,26 +1,20 @@
 """Algorithm 1 of the paper."""
 
-import os
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from io import BufferedIOBase
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.algorithms import recipes
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.configured import Parts
-from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
 from sb3_crpn.critics import queries
 from sb3_crpn.critics.action_value import ActionValueCritic
@@ -29,7 +23,7 @@ from sb3_crpn.estimators.checks import check_second_derivatives
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, uncompiled
-from sb3_crpn.replay import files, hindsight
+from sb3_crpn.replay import goals
 from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch
@@ -254,27 +248,29 @@ class CRPN(PolicyGradient):
             self.replay_buffer = Replay(*spaces, self.max_replay_bytes, self.device) if keeps_one else NoReplay()
         elif not keeps_one:
             raise ValueError('This model\'s critic keeps no replay. Set replay_buffer to None, or use critic="action_value".')
-        elif isinstance(replay, Replay) and (replay.observation_space, replay.action_space) == spaces:
-            replay.resize(self._current("max_replay_bytes"))
-        else:
+        elif not isinstance(replay, Replay) or (replay.observation_space, replay.action_space) != spaces:
             raise ValueError(
                 f"This model cannot use that {type(replay).__name__} as its replay_buffer. It takes another CRPN's, of the "
                 "same spaces. Set replay_buffer to None, and pass other steps to a new model's replay_buffer.add(...)."
             )
+        if own := self._replay():
+            own.resize(self._current("max_replay_bytes"), self.n_envs)
         self._follow_goals()
 
     def _follow_goals(self) -> None:
         replay, wanted = self._replay(), self._current("hindsight")
-        possible = bool(wanted and replay and hindsight.serves(self.env, self.observation_space))
+        possible = bool(wanted and replay and goals.serves(self.env, self.observation_space))
         if wanted is True and not possible and self.env is not None:
             raise ValueError(
                 "hindsight=True needs the action-value critic, a Dict observation with an achieved_goal and a desired_goal of "
                 "one shape, and an environment with compute_reward. Provide those, or leave hindsight out."
             )
-        if replay:
-            if possible and not replay.keeps_infos and self.verbose >= 1:
+        if replay and not possible:
+            replay.goal_env = None
+        elif replay and self.env is not None and (replay.goal_env is None or replay.goal_env.env is not self.env):
+            replay.goal_env = goals.GoalEnv(self.env)
+            if self.verbose >= 1:
                 print("Using hindsight: steps are also learned from with goals that they achieved")
-            replay.keeps_infos = possible
 
     def action_values(
         self, observation: Any, actions: Any = None, *, state: Any = None, episode_start: Any = None, action_masks: Any = None
@@ -293,27 +289,6 @@ class CRPN(PolicyGradient):
         observation = prediction.with_traces(policy, observation, state, episode_start)
         model = ACTION_MODELS[str(self._recipe.action_model)](policy)
         return queries.action_values(critic.network, model, policy, normalization, observation, actions, action_masks)
-
-    def save_replay_buffer(self, path: str | os.PathLike[str] | BufferedIOBase) -> None:
-        """Save the action-value critic's past steps, which ``save`` leaves out, as a pickle."""
-        self._follow_parts()
-        if (replay := self._replay()) is None:
-            warnings.warn("Nothing was saved: only the action-value critic keeps a replay.", stacklevel=2)
-            return
-        self._flush_replay()
-        with replacing(path, ".pkl") if isinstance(path, str | os.PathLike) else nullcontext(path) as file:
-            files.write(replay, file)
-
-    def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Load what ``save_replay_buffer`` saved. An unfinished episode is always cut off, whatever ``truncate_last_traj``."""
-        self._follow_parts()
-        if (replay := self._replay()) is None:
-            warnings.warn("The replay was not loaded: only the action-value critic keeps one.", stacklevel=2)
-            return
-        file = open_path(path, "r", suffix="pkl")
-        with nullcontext() if file is path else file:
-            files.read(replay, file, path, self._normalization())
-        self._writer = None
 
     def _playing_weights(self) -> Weights:
         if not self._parts.averaging.has_lead(self._settings()):

@@ -122,7 +122,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "discount_from_start": _one_of(True, False, None),
     **dict.fromkeys(["adaptive_kl", "hindsight"], _one_of(True, False, "auto")),
     "critic": _one_of("auto", *(name for name in CRITICS if name != "monte_carlo")),
-    "gamma": Number("a number above 0 and at most 1", lambda x: 0 < x <= 1, auto=True),
+    "gamma": replace(FRACTION, auto=True),
     **dict.fromkeys(["momentum", "averaging"], replace(DECAY, auto=True)),
     "normalize_advantage": _one_of(True, False, "episode", None),
     "hessian": _one_of("causal", "paper", None),

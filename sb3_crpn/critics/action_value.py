@@ -1,5 +1,6 @@
 """The action-value critic: ``Q(s, a)``, fitted to lambda-returns from the replay."""
 
+import copy
 import math
 from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.actions import ACTION_MODELS
@@ -49,6 +51,12 @@ COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it end
 
 def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
     return not only_flattens(policy.pi_features_extractor) or any(True for _ in policy.pi_features_extractor.parameters())
+
+
+def _extractor_like(policy: ActorCriticPolicy) -> BaseFeaturesExtractor:
+    """A new one. A network among its arguments is the policy's too, and is copied, or the critic would train the policy."""
+    extractor, taken = policy.make_features_extractor(), {*policy.parameters(), *policy.buffers()}
+    return copy.deepcopy(extractor) if taken & {*extractor.parameters(), *extractor.buffers()} else extractor
 
 
 def obstacle(policy: ActorCriticPolicy) -> str | None:
@@ -111,7 +119,7 @@ class ActionValueCritic(Part):
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
         actions = ACTION_MODELS[str(recipe.action_model)](policy)
-        extractor = policy.make_features_extractor() if recipe.critic_extractor else None
+        extractor = _extractor_like(policy) if recipe.critic_extractor else None
         sizes = recipe.critic_layers, actions.n_inputs, actions.n_outputs
         network = QNetwork(policy.observation_space, extractor, *sizes, policy.normalize_images).to(policy.device)
         return cls(str(recipe.action_model), network, Soap(network, one_hot=[network.first] * network.looks_up))

@@ -11,6 +11,7 @@ import torch as th
 
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.soap import Soap
+from sb3_crpn.policies.layers import full_precision
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.solvers.model import NumericalError
 
@@ -84,7 +85,7 @@ def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], E
     layers, heads, features = network.hidden_layers(), network.heads(), examples.states
     if network.extractor is not None:
         with th.enable_grad():
-            features = network.extractor(features)
+            features = full_precision(network.extractor(features))
     hidden = network.of_states(features).addmm_(examples.inputs, network.first.weight[:, network.n_features :].T)
     tape = []
     for linear, norm in layers:

@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
+from sb3_crpn.policies.layers import full_precision
 from sb3_crpn.policies.moments import Moments, Standardizers
 from sb3_crpn.policies.shapes import flat_size, flattened, parts_of
 
@@ -115,7 +116,7 @@ class QNetwork(nn.Module):
 
     @th.no_grad()
     def at(self, prepared: Any, ages: th.Tensor | float = 0.0) -> "AtStates":
-        sums = self.of_states(prepared if self.extractor is None else self.extractor(prepared))
+        sums = self.of_states(prepared if self.extractor is None else full_precision(self.extractor(prepared)))
         return AtStates(self, sums.add_(ages * self.first.weight[:, self.n_features]))
 
 

@@ -15,7 +15,7 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import rescale, scaling_of
 from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.replay.buffer import as_masks
-from sb3_crpn.replay.store import Rows
+from sb3_crpn.replay.ring import Rows
 from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from sb3_crpn.migrations import format_1, format_2, format_3
+from sb3_crpn.migrations import format_1, format_2, format_3, format_4
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def upgrade_attributes(attributes: dict[str, Any]) -> None:
@@ -40,5 +40,10 @@ def upgrade_parameters(parameters: dict[str, Any], like: dict[str, Any]) -> dict
 
 
 def upgrade_replay(contents: Any, checksum: Callable[..., int], to_env: Callable[[Any], Any]) -> Any:
-    """``checksum`` is of some arrays, and ``to_env`` undoes the model's VecNormalize."""
-    return contents if "format" in contents else format_3.replay_contents(format_2.replay_contents(contents), checksum, to_env)
+    """
+    From the first pickle of a file to its header, which for older formats also holds all ``rows``.
+    ``checksum`` is of some arrays, and ``to_env`` undoes the model's VecNormalize.
+    """
+    if "format" not in contents:
+        contents = format_3.replay_contents(format_2.replay_contents(contents), checksum, to_env)
+    return format_4.replay_contents(contents, checksum) if contents["format"] == 4 else contents

@@ -5,13 +5,13 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
-from sb3_crpn.policies.shapes import flat_size, is_frame, parts_of
+from sb3_crpn.policies.shapes import MIN_FRAME, flat_size, is_frame, is_image, parts_of
 
 N_CHANNELS = 16
+MAX_CELLS = 4096  # each costs 2,048 weights
 
 
 class BoardCNN(BaseFeaturesExtractor):
@@ -40,7 +40,19 @@ class FlatBoards(CombinedExtractor):
 
 
 def _is_small_image(space: spaces.Space) -> bool:
-    return is_image_space(space) and not is_frame(space)
+    return is_image(space) and not is_frame(space)
+
+
+def check_board(policy_class: type, space: spaces.Space, policy_kwargs: dict[str, Any]) -> None:
+    """Refuse a large picture that would be taken for a board."""
+    if (extractor_for(policy_class, space) | policy_kwargs).get("features_extractor_class") is BoardCNN:
+        shorter, longer = sorted(space.shape or ())[-2:]
+        if shorter >= MIN_FRAME or shorter * longer > MAX_CELLS:
+            raise ValueError(
+                f"CnnPolicy cannot read pictures of shape {space.shape}. Large ones need a channel axis, as in (84, 84, 1), "
+                f"and at least {MIN_FRAME} pixels a side. Use gymnasium.wrappers.ReshapeObservation or ResizeObservation, "
+                "or pass your own features_extractor_class."
+            )
 
 
 def extractor_for(policy_class: type, space: spaces.Space) -> dict[str, Any]:

@@ -11,7 +11,19 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_crpn.policies.boards import extractor_for
 from sb3_crpn.policies.memory import Memory, with_memory
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.shapes import countable, flat_size
 from sb3_crpn.policies.standalone import save_standalone
+
+PEER_ARGUMENTS = {
+    **dict.fromkeys(
+        ["lstm_hidden_size", "n_lstm_layers", "shared_lstm", "enable_critic_lstm", "lstm_kwargs"],
+        "RecurrentPPO. Remove it, and for a policy with memory, pass memory=True.",
+    ),
+    **dict.fromkeys(
+        ["n_critics", "n_quantiles", "clip_mean"],
+        "SAC, TD3, TQC or QR-DQN. Remove it. There is one critic, which net_arch=dict(pi=..., qf=...) sizes.",
+    ),
+}
 
 
 def net_arch_in(policy_kwargs: dict[str, Any]) -> Any:
@@ -29,6 +41,7 @@ def build_policy(
     decays: Any,
 ) -> ActorCriticPolicy:
     policy_kwargs = extractor_for(policy_class, observation_space) | policy_kwargs
+    observation_space, action_space = (countable(each, flat_size(each)) for each in (observation_space, action_space))
     if decays:
         observation_space, policy_kwargs = Memory(observation_space, action_space, decays), with_memory(policy_kwargs)
     if isinstance(net_arch := net_arch_in(policy_kwargs), dict):
@@ -42,7 +55,13 @@ def build_policy(
         raise ValueError(f"net_arch={net_arch} has shared layers, which SB3 no longer builds. Write dict(pi=..., vf=...).")
     if "use_sde" in inspect.signature(policy_class).parameters:  # sb3-contrib's maskable policies have none
         policy_kwargs = dict(use_sde=False) | policy_kwargs
-    policy = policy_class(observation_space, action_space, lr_schedule, **policy_kwargs)
+    try:
+        policy = policy_class(observation_space, action_space, lr_schedule, **policy_kwargs)
+    except TypeError as error:
+        for name, advice in PEER_ARGUMENTS.items():
+            if f"unexpected keyword argument {name!r}" in str(error):
+                raise TypeError(f"policy_kwargs has {name!r}, which belongs to {advice}") from error
+        raise
     if hasattr(policy, "lstm_actor"):
         raise ValueError(
             f"{type(policy).__name__} is RecurrentPPO's. For a policy with memory, use MlpPolicy and memory=True."

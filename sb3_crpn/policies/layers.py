@@ -15,6 +15,11 @@ from torch import nn
 from sb3_crpn.policies.boards import FlatBoards
 
 
+def full_precision(values: Any) -> Any:
+    """Of what a layer under autocast has given."""
+    return values.float() if getattr(values, "dtype", None) in (th.float16, th.bfloat16) else values
+
+
 class _InUnits(nn.Module):
     change_units: Callable[[Any], Any]
 
@@ -26,7 +31,7 @@ class Standardized(_InUnits):
     """A features extractor that changes the units of its input."""
 
     def forward(self, observations: Any) -> Any:
-        return super().forward(self.change_units(observations))
+        return full_precision(super().forward(self.change_units(observations)))
 
 
 class Rescaled(_InUnits):

@@ -3,6 +3,7 @@ Memory as exponential traces of past observations and actions (after Eberhard et
 the policy, the critics and the replay they are only one more part of a Dict observation.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from torch.utils._pytree import tree_map
 
-from sb3_crpn.policies.shapes import choice_sizes, flat_size, flattened, has_images, parts_of
+from sb3_crpn.policies.shapes import countable, flat_size, flattened, has_images, parts_of
 
 DECAYS = (0.0, 0.5, 0.9)
 OBSERVED, TRACES = "observation", "memory traces"
@@ -31,7 +32,7 @@ class Memory(spaces.Dict):
         self.state_shape = len(decays), flat_size(observed) + flat_size(action_space)
         traces = spaces.Box(-np.inf, np.inf, (int(np.prod(self.state_shape)),))
         super().__init__(
-            [*((key or OBSERVED, _countable(each)) for key, each in parts_of(observed).items()), (TRACES, traces)]
+            [*((key or OBSERVED, countable(each, math.inf)) for key, each in parts_of(observed).items()), (TRACES, traces)]
         )
 
     def recall(self, obs: Any, state: Any, starts: Any, xp: Any = np) -> tuple[dict[str, Any], Any]:
@@ -83,13 +84,6 @@ class Memory(spaces.Dict):
 
     def without_traces(self, obs: dict[str, Any]) -> Any:
         return {key: obs[key] for key in self.observed.spaces} if isinstance(self.observed, spaces.Dict) else obs[OBSERVED]
-
-
-def _countable(space: spaces.Space) -> spaces.Space:
-    """SB3 adds up the parts' widths in their own dtypes, which the traces would overflow."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.dtype != np.int64:
-        return spaces.MultiDiscrete(choice_sizes(space)) if space.shape else spaces.Discrete(int(space.n))  # type: ignore[union-attr]
-    return space
 
 
 def memory_in(space: spaces.Space) -> Memory | None:

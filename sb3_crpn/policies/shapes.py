@@ -57,6 +57,16 @@ def flat_size(space: spaces.Space) -> int:
     )
 
 
+def countable(space: spaces.Space, width: float) -> spaces.Space:
+    """The same values in int64, where their own dtype cannot count to ``width``: SB3 adds up sizes in that."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: countable(each, width) for key, each in space.items()}
+        return space if parts == space.spaces else spaces.Dict(list(parts.items()))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.iinfo(str(space.dtype)).max < width:
+        return spaces.MultiDiscrete(choice_sizes(space)) if space.shape else spaces.Discrete(choice_sizes(space)[0])
+    return space
+
+
 def flattened(space: spaces.Space, samples: Any, xp: Any = np) -> Any:
     """A batch as SB3's flattening extractors give it: float32 rows, with choices one-hot. ``xp`` is NumPy or torch."""
     if isinstance(space, spaces.Dict):

@@ -11,7 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_crpn.policies.distributions import checked_masks
 from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.policies.shapes import choice_sizes, flattened
-from sb3_crpn.replay import hindsight
+from sb3_crpn.replay.goals import GoalEnv
+from sb3_crpn.replay.infos import snapshot
 from sb3_crpn.replay.store import Steps, Store
 from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
 
@@ -22,16 +23,23 @@ class Replay(Store):
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int, device: th.device):
         super().__init__(observation_space, action_space, max_bytes)
         self.device, self.memory = device, memory_in(observation_space)
-        self.keeps_infos = False
+        #: With hindsight, the environment that says what is to be kept of each step's info
+        self.goal_env: GoalEnv | None = None
 
-    def packed(self, infos: Any) -> np.ndarray | None:
-        return hindsight.packed(infos) if self.keeps_infos else None
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict(goal_env=None)
+
+    def held_infos(self, infos: Any) -> np.ndarray | None:
+        """For ``record``."""
+        return None if self.goal_env is None else np.array([snapshot(dict(info)) for info in infos], dtype=object)
 
     def _observed(self, obs: Any) -> Any:
         return obs if self.memory is None else self.memory.without_traces(obs)
 
     def record(self, steps: Steps, may_go_on: np.ndarray, played: bool) -> np.ndarray:
         """As ``append``. A step goes on from its environment's last one if it starts where that one arrived."""
+        if steps.infos is not None:
+            steps = steps._replace(infos=None if self.goal_env is None else self.goal_env.packed_infos(steps))
         standing = self.standing(played, len(may_go_on))
         goes_on, last = may_go_on & (standing >= 0), None
         if goes_on.any():
@@ -71,7 +79,7 @@ class Replay(Store):
             action_masks = checked_masks(action_masks, self.action_space, count)
             if (as_masks(self.action_space, action) & ~action_masks).any():
                 raise ValueError(f"replay_buffer.add was given the action {action.tolist()}, which its action_masks forbid.")
-        step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks, self.packed(infos))
+        step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks, self.held_infos(infos))
         self.record(Steps.stack([step]), np.ones(count, dtype=bool), played=False)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples | DictReplayBufferSamples:

@@ -1,9 +1,12 @@
-"""Writing a replay, and reading and checking one."""
+"""
+Writing a replay, and reading and checking one. A file is a run of pickles: a header, and then the rows in pieces, so that
+neither direction needs a second copy of them all. Each has a checksum.
+"""
 
 import pickle
 import warnings
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +15,12 @@ from gymnasium import spaces
 from sb3_crpn import migrations
 from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.policies.shapes import choice_sizes, parts_of
-from sb3_crpn.replay.store import Rows, Store
+from sb3_crpn.replay.ring import Rows
+from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.normalization import Normalization
+
+N_PIECES, MIN_PIECE = 32, 16  # the second in rows
 
 
 def describe(space: spaces.Space) -> str:
@@ -37,53 +43,76 @@ def describe_spaces(store: Store) -> str:
 def _checksum(arrays: Iterable[np.ndarray], text: str = "") -> int:
     total = zlib.crc32(text.encode())
     for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(array).ravel().data, zlib.crc32(f"{array.dtype}{array.shape}".encode(), total))
+        total = zlib.crc32(f"{array.dtype}{array.shape}".encode(), total)
+        for data in array if array.dtype == object else [np.ascontiguousarray(array).ravel().data]:
+            total = zlib.crc32(data, total)
     return total
 
 
+def _pieces(count: int) -> Iterator[slice]:
+    """At least one."""
+    size = max(-(-count // N_PIECES), MIN_PIECE)
+    return (slice(start, min(start + size, count)) for start in range(0, max(count, 1), size))
+
+
 def write(store: Store, file: Any) -> None:
-    rows, described = store.at(np.arange(store.first, store.end)), describe_spaces(store)
-    contents = dict(format=migrations.FORMAT_VERSION, spaces=described, checksum=_checksum(rows.arrays(), described))
-    pickle.dump(
-        contents | dict(rows=rows._asdict(), n_outdated=store.current - store.first), file, protocol=pickle.HIGHEST_PROTOCOL
+    count = store.end - store.first
+    header = dict(
+        format=migrations.FORMAT_VERSION, spaces=describe_spaces(store), count=count, n_outdated=store.current - store.first
     )
+    pickle.dump(header | dict(checksum=_checksum([], repr(header))), file)
+    for piece in _pieces(count):
+        rows = store.at(store.first + np.arange(piece.start, piece.stop))
+        pickle.dump((rows._asdict(), _checksum(rows.arrays())), file, protocol=pickle.HIGHEST_PROTOCOL)
+
+
+def _read_rows(header: dict[str, Any], file: Any) -> Rows:
+    if header.pop("checksum") != _checksum([], repr(header)) or header["format"] > migrations.FORMAT_VERSION:
+        raise ValueError("its header is damaged, or from a newer sb3-crpn")
+    whole = None
+    for piece in _pieces(header["count"]):
+        fields, checksum = pickle.load(file)
+        if checksum != _checksum((rows := Rows(**fields)).arrays()):
+            raise ValueError("its checksum does not match")
+        whole = whole or rows.map(lambda array: np.empty((header["count"], *array.shape[1:]), array.dtype))
+        whole.map(lambda target, array, piece=piece: target.__setitem__(piece, array), rows)
+    assert whole is not None
+    return whole
 
 
 def read(store: Store, file: Any, name: object, normalization: Normalization) -> None:
     """Replace all rows with a file's. After an error they are as they were."""
     try:
-        contents = pickle.load(file)
-        contents = migrations.upgrade_replay(contents, _checksum, normalization.to_env)
-        rows, described, n_outdated = Rows(**contents["rows"]), contents["spaces"], contents["n_outdated"]
-        sound = contents["checksum"] in (None, _checksum(rows.arrays(), described or ""))
-        sound &= (
-            contents["format"] <= migrations.FORMAT_VERSION
-            and _is_sound(rows)
-            and bool(not n_outdated or rows.gaps[n_outdated:].any())
-        )
+        header = migrations.upgrade_replay(pickle.load(file), _checksum, normalization.to_env)
+        rows = Rows(**header["rows"]) if "rows" in header else _read_rows(header, file)
+        count, described, n_outdated = len(rows.gaps), header["spaces"], header["n_outdated"]
+        pieces = [(rows.map(lambda array, piece=piece: array[piece]), count - piece.start) for piece in _pieces(count)]
+        if not all(_is_sound(*each) for each in pieces) or (n_outdated and not rows.gaps[n_outdated:].any()):
+            raise ValueError("its rows are not those of episodes")
     except Exception as error:  # unpickling a damaged file can raise anything
-        raise ValueError(f"{name} is damaged, or is no replay that save_replay_buffer wrote: {error!r}") from error
-    if not sound:
-        raise ValueError(f"The replay {name} is damaged, or from a newer sb3-crpn. Restore it, or resume without it.")
-    if described not in (None, describe_spaces(store)) or not _fits(rows, store):
+        raise ValueError(
+            f"{name} is damaged, or is no replay that save_replay_buffer wrote: {error!r}. Restore it, or resume without it."
+        ) from error
+    if described not in (None, describe_spaces(store)) or not all(_fits(piece, store) for piece, _ in pieces):
         raise ValueError(
             f"The replay {name} is of other spaces: it has {described or f'shapes {_shapes(rows)}'}, and this model has "
             f"{describe_spaces(store)}. Load the replay that was saved with this model."
         )
-    if len(rows.gaps) > store.capacity:
+    store.replace_rows(rows, n_outdated)
+    if (kept := store.end - store.first) < count:
         warnings.warn(
-            f"Only the latest {store.capacity / len(rows.gaps):.0%} of the replay {name} fit in max_replay_bytes="
-            f"{store.max_bytes:,}. To keep all of it, raise model.max_replay_bytes and load it again.",
+            f"Only the latest {kept / count:.0%} of the replay {name} fit in max_replay_bytes={store.max_bytes:,}. To keep "
+            "all of it, raise model.max_replay_bytes and load it again.",
             stacklevel=3,
         )
-    store.replace_rows(rows, n_outdated)
 
 
-def _is_sound(rows: Rows) -> bool:
+def _is_sound(rows: Rows, n_left: int) -> bool:
+    """``n_left`` counts the file's rows from the first of these on."""
     whole = all(
         len(array) == len(rows.gaps) and (array.dtype.kind != "f" or np.isfinite(array).all()) for array in rows.arrays()
     )
-    return bool(whole and (rows.gaps >= 0).all() and (rows.gaps < np.arange(len(rows.gaps), 0, -1)).all())
+    return bool(whole and (rows.gaps >= 0).all() and (rows.gaps < n_left - np.arange(len(rows.gaps))).all())
 
 
 def _shapes(rows: Rows) -> Any:

@@ -1,15 +1,13 @@
 """Hindsight (Andrychowicz et al., 2017): past steps, seen as if the goal had been a place that their episode came to."""
 
-import pickle
 from functools import cached_property
-from numbers import Number
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals
+from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, choice_sizes
+from sb3_crpn.replay.goals import REMEDY, GoalEnv, Goals
+from sb3_crpn.replay.infos import unpacked
 from sb3_crpn.replay.store import Store
 
 LOOK_AHEAD = 100  # steps, within which a goal is picked
@@ -18,73 +16,49 @@ JUDGED_STEPS, PLENTY = 2048, 2**20
 PROBED_STEPS, MAX_PARTS = 64, 32  # to find the parts of a goal that do not count
 TOLERANCE = 1e-3  # of the largest reward
 STRAYS = 0.01  # the share of steps that may disagree, since rounding can move one across a threshold
-_KEPT = (Number, np.generic, np.ndarray, str, list, tuple, dict, type(None))
-_REMEDY = "Fix it, or pass hindsight=False."
-
-
-def packed(infos: Any) -> np.ndarray:
-    """What ``compute_reward`` may need of each step's info, as bytes."""
-    own = ({key: value for key, value in info.items() if isinstance(value, _KEPT)} for info in infos)
-    return np.array(
-        [pickle.dumps({key: info[key] for key in info if key not in ("episode", "terminal_observation")}) for info in own]
-    )
-
-
-def serves(env: VecEnv | None, space: spaces.Space) -> bool:
-    try:
-        return env is not None and has_goals(space) and env.has_attr("compute_reward")
-    except (NotImplementedError, AttributeError):  # an adapter round a simulator need not give access to attributes
-        return False
 
 
 class Hindsight:
     """For one update. A goal is named by the id of the row that achieved it."""
 
-    def __init__(self, env: VecEnv, replay: Store):
-        self.env, self.replay, self._knows_ends = env, replay, env.has_attr("compute_terminated")
+    def __init__(self, env: GoalEnv, replay: Store):
+        self.env, self.replay, self._rewards = env, replay, env.rewards
 
     def _goals(self, key: str, ids: np.ndarray) -> np.ndarray:
-        return self.replay.rows.obs[key][ids % self.replay.capacity]
+        return self.replay.rows.obs[key][self.replay.places(ids)]
 
-    def _arguments(self, ids: np.ndarray, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _arguments(self, ids: np.ndarray, goals: np.ndarray) -> Goals:
         stored = self.replay.rows.infos
-        distinct, places = np.unique(
-            np.full(len(ids), b"") if stored is None else stored[ids % self.replay.capacity], return_inverse=True
-        )
-        infos = np.array([pickle.loads(each) if each else {} for each in distinct], dtype=object)[places]
-        return self._goals(ACHIEVED, self.replay.following(ids)), goals, infos
+        pickles = [b""] * len(ids) if stored is None else stored[self.replay.places(ids)].tolist()
+        infos = {each: unpacked(each) for each in set(pickles)}
+        return Goals(self._goals(ACHIEVED, self.replay.following(ids)), goals, np.array([*map(infos.get, pickles)], object))
 
-    def _ask(self, method: str, arguments: tuple[np.ndarray, ...]) -> np.ndarray:
-        try:
-            return np.ravel(self.env.env_method(method, *arguments, indices=[0])[0])
-        except Exception as error:
-            raise ValueError(
-                f"For hindsight, {method} is given a batch of goals and an array of infos, as by SB3's HerReplayBuffer. It "
-                f"failed on those: {error!r}. {_REMEDY}"
-            ) from error
-
-    def _rewards(self, arguments: tuple[np.ndarray, ...]) -> np.ndarray:
-        count = len(arguments[0])
-        rewards = self._ask("compute_reward", arguments).astype(np.float32) if count else np.zeros(0, np.float32)
-        if len(rewards) != count or not np.isfinite(rewards).all():
-            raise ValueError(
-                f"For hindsight, compute_reward must give a finite reward for each row of a batch of goals (use axis=-1). For "
-                f"{count} goals it gave {rewards!r}. {_REMEDY}"
-            )
-        return rewards
+    def _as_played(self, ids: np.ndarray) -> tuple[Goals, np.ndarray]:
+        """
+        Those steps' own goals, and ``compute_reward``'s rewards. Where a goal moves, GoalEnv pays for the one in the
+        observation that the step returns, and other environments for the one before it.
+        """
+        played = self.replay.outcomes(ids)[0]
+        after, before = (self._arguments(ids, self._goals(DESIRED, rows)) for rows in (self.replay.following(ids), ids))
+        rewards = self._rewards(after)
+        if (before.desired != after.desired).any():
+            others = self._rewards(before)
+            closer = np.abs(others - played) < np.abs(rewards - played)
+            after.desired[closer], rewards[closer] = before.desired[closer], others[closer]
+        return after, rewards
 
     def check(self, ids: np.ndarray) -> None:
         """That ``compute_reward`` gives those steps' rewards. An episode that ends away from the goal may add a penalty."""
+        self.env.check_goals()
         played, terminated = self.replay.outcomes(ids)
-        achieved, _, infos = arguments = self._arguments(ids, self._goals(DESIRED, ids))
-        computed = self._rewards(arguments)
-        exempt = terminated & (computed < self._rewards((achieved, achieved, infos))) & (played < computed)
+        (achieved, _, infos), computed = self._as_played(ids)
+        exempt = terminated & (computed < self._rewards(Goals(achieved, achieved, infos))) & (played < computed)
         wrong = (np.abs(played - computed) > TOLERANCE * np.abs(played).max()) & ~exempt
         if wrong.sum() > max(STRAYS * len(ids), 1):
             raise ValueError(
                 f"compute_reward disagrees with the rewards that were played in {wrong.sum()} of {len(ids)} steps, such as "
                 f"{computed[wrong][0]:g} for {played[wrong][0]:g}, so hindsight would learn another task. A wrapper or a "
-                f"callback that changes rewards must change compute_reward too. {_REMEDY}"
+                f"callback that changes rewards, or changes or stacks goals, must change compute_reward too. {REMEDY}"
             )
 
     def doubt(self) -> float:
@@ -96,7 +70,7 @@ class Hindsight:
         following = replay.following(ids := replay.latest(JUDGED_STEPS))
         last = ids[replay.following(following) == following]
         (played, terminated), (achieved, _, infos) = replay.outcomes(last), self._arguments(last, last)
-        reached = (played >= self._rewards((achieved, achieved, infos))) | (terminated & (played > steps.best_going_on))
+        reached = (played >= self._rewards(Goals(achieved, achieved, infos))) | (terminated & (played > steps.best_going_on))
         return min(float(reached.mean()) ** 2 + steps.size / PLENTY, 1.0)
 
     def eventful(self, ids: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -128,16 +102,19 @@ class Hindsight:
         shape, count = achieved.shape[1:], achieved[0].size
         if count > MAX_PARTS:
             return np.zeros(shape, dtype=bool)
-        met = self._rewards((achieved, achieved, infos))
+        met = self._rewards(Goals(achieved, achieved, infos))
 
         def counts(parts: np.ndarray) -> bool:
-            return bool((self._rewards((achieved, np.where(parts, desired, achieved), infos)) != met).any())
+            return bool((self._rewards(Goals(achieved, np.where(parts, desired, achieved), infos)) != met).any())
 
         ignored = ~np.reshape([counts(each) for each in np.eye(count, dtype=bool).reshape(count, *shape)], shape)
         return ignored & (not counts(ignored))  # each may be within a tolerance that together they exceed
 
     def _desired(self, own: np.ndarray, goals: np.ndarray) -> np.ndarray:
-        return np.where(self._ignored, own, self._goals(ACHIEVED, goals))
+        """What was achieved, unless the space of desired goals has no such value."""
+        achieved, space = self._goals(ACHIEVED, goals), self.replay.observation_space[DESIRED]  # type: ignore[index]
+        beyond = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and achieved >= choice_sizes(space)
+        return np.where(self._ignored | beyond, own, achieved)
 
     def relabelled(self, obs: dict[str, np.ndarray], goals: np.ndarray) -> dict[str, np.ndarray]:
         """Rows whose goal is negative keep their own."""
@@ -151,20 +128,19 @@ class Hindsight:
         arguments = self._arguments(ids, self._desired(self._goals(DESIRED, ids), goals))
         rewards = self._rewards(arguments)
         ended = np.flatnonzero(terminated)
-        own = self._arguments(ids[ended], self._goals(DESIRED, ids[ended]))
-        own_rewards = self._rewards(own)
+        own, own_rewards = self._as_played(ids[ended])
         failed = ~self._ends(own, own_rewards)
         terminated = self._ends(arguments, rewards)
         terminated[ended[failed]] = True
         rewards[ended[failed]] += (played[ended] - own_rewards)[failed]
         return rewards, terminated
 
-    def _ends(self, arguments: tuple[np.ndarray, ...], rewards: np.ndarray) -> np.ndarray:
+    def _ends(self, arguments: Goals, rewards: np.ndarray) -> np.ndarray:
         """
         Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than
         any step that went on, if such a step has ended one, or if it pays nothing and so is as good as staying there.
         """
-        if self._knows_ends and len(rewards) and len(ends := self._ask("compute_terminated", arguments)) == len(rewards):
-            return ends.astype(bool)
+        if (ends := self.env.ends(arguments)) is not None:
+            return ends
         steps = self.replay.summary()
         return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards == 0))

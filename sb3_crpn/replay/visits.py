@@ -3,7 +3,8 @@
 import numpy as np
 
 from sb3_crpn.policies.shapes import choice_sizes
-from sb3_crpn.replay.store import Rows, Store
+from sb3_crpn.replay.ring import Rows
+from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.batch import leaves
 
 MAX_ROWS, MAX_NUMBERS = 2**18, 2**23  # of the latest, which are searched

@@ -8,8 +8,11 @@ from gymnasium import spaces
 from sb3_crpn.replay.buffer import Replay
 from sb3_crpn.replay.store import Steps
 from sb3_crpn.rollouts.batch import map_obs
+from sb3_crpn.rollouts.guards import is_finite
 from sb3_crpn.rollouts.normalization import Normalization
 from sb3_crpn.rollouts.rollout import Step
+
+MAX_HELD_INFOS = 64  # they may be large until it is known what is read of them
 
 
 class Writer:
@@ -34,26 +37,37 @@ class Writer:
             next_obs, terminated = map_obs(np.array, new_obs), step.dones.copy()
             terminated[list(step.timeouts)] = False
         for env in ended:
-            if (last := step.infos[env].get("terminal_observation")) is not None:
-                # After a termination it is never learned from, and so is not checked
-                last = self._normalization.to_env(map_obs(lambda x: np.nan_to_num(np.asarray(x)[None]), last))
-                map_obs(lambda rows, row, env=env: rows.__setitem__(env, row[0]), next_obs, last)
+            map_obs(lambda rows, row, env=env: rows.__setitem__(env, row[0]), next_obs, self._last_obs(step, env))
         if not self._waiting:
             self._in_mid_episode = step.ages > 0
         self._rewards.append(step.rewards.astype(np.float32))
         self._units.append(self._normalization.reward_units(len(terminated)))
         rewards = self._rewards[-1] * self._units[-1]
-        extras = step.action_masks, self.replay.packed(step.infos)
+        extras = step.action_masks, self.replay.held_infos(step.infos)
         self._waiting.append(Steps(self._obs, next_obs, step.actions, rewards, terminated, step.dones, *extras))
         self._obs = new_obs
+        if self.replay.goal_env is not None and len(self._waiting) * len(terminated) >= MAX_HELD_INFOS:
+            self._write()
+
+    def _last_obs(self, step: Step, env: int) -> Any:
+        """Of an episode that has ended, as a batch of one. Where a simulator has blown up, the one before stands in."""
+        before = map_obs(lambda rows: rows[env, None], self._obs)
+        if (last := step.infos[env].get("terminal_observation")) is None:
+            return before
+        with np.errstate(over="ignore", invalid="ignore"):
+            last = map_obs(lambda like, x: x.astype(like.dtype), before, self._normalization.last_to_env(last, env))
+        return last if is_finite(last) else before
+
+    def _write(self) -> None:
+        steps, self._waiting, space = Steps.stack(self._waiting), [], self.replay.action_space
+        actions = steps.actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else steps.actions
+        steps = steps._replace(actions=actions.reshape(*steps.ended.shape, -1))
+        self._ids.extend(self.replay.record(steps, self._in_mid_episode, played=True))
 
     def flush(self, buffer_rewards: np.ndarray) -> None:
         """The replay also follows the rewards in the buffer's rows so far, which a callback may have changed."""
         if self._waiting:
-            steps, self._waiting, space = Steps.stack(self._waiting), [], self.replay.action_space
-            actions = steps.actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else steps.actions
-            steps = steps._replace(actions=actions.reshape(*steps.ended.shape, -1))
-            self._ids.extend(self.replay.record(steps, self._in_mid_episode, played=True))
+            self._write()
         rewards = buffer_rewards[self._offset : self._offset + len(self._ids)]
         if len(rewards):
             ids, before, units = (np.array(each[: len(rewards)]) for each in (self._ids, self._rewards, self._units))

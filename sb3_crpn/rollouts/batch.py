@@ -24,7 +24,9 @@ def map_obs(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 
 def to_tensor(array: np.ndarray, device: th.device) -> th.Tensor:
-    """Floats become float32 before they reach the device, which may have no float64."""
+    """Floats become float32 before they reach the device, which may have no float64. Torch hardly supports wide unsigned."""
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.int64)
     return th.as_tensor(array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array, device=device)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
@@ -12,6 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.rollout import Step
 
+ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 LARGEST = np.finfo(np.float32).max  # the networks compute in float32
 
 
@@ -19,8 +21,25 @@ class NonFiniteSampleError(ValueError):
     """An environment returned NaN or infinity."""
 
 
+def check_env(env: Any) -> None:
+    """Before SB3 wraps it, which would fail with no word of the cause."""
+    if isinstance(env, gym.vector.VectorEnv):
+        raise ValueError(
+            f"{type(env).__name__} is one of Gymnasium's vector environments, and SB3 has its own. Make the environments with "
+            "stable_baselines3.common.env_util.make_vec_env."
+        )
+    space = getattr(env, "observation_space", None)
+    for part in space.values() if isinstance(space, spaces.Dict) else [space]:
+        if isinstance(part, spaces.Space) and not isinstance(part, ARRAYS):
+            raise ValueError(
+                f"The observations hold a {type(part).__name__} space, which SB3's policies cannot read. They take a Box, "
+                "Discrete, MultiDiscrete or MultiBinary, or one Dict of those. Convert it with gymnasium.wrappers."
+                "FlattenObservation, or if its size varies, pad it with TransformObservation."
+            )
+
+
 def check_action_space(space: spaces.Space | None) -> None:
-    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | None):
+    if space is not None and not isinstance(space, ARRAYS):
         raise ValueError(
             f"The action space is a {type(space).__name__}, which SB3's policies cannot give. Pack its parts into one Box, as "
             'under "A choice with an amount" in the manual (docs/environments.md).'
@@ -52,6 +71,10 @@ def _first_bad(values: Any, what: str) -> str | None:
         return None
     where = tuple(np.argwhere(~(np.abs(values) <= LARGEST))[0])
     return f"{what} ({values[where]}) from environment {where[0]}"
+
+
+def is_finite(obs: Any) -> bool:
+    return _first_bad(obs, "") is None
 
 
 def check_finite(obs: Any, rewards: np.ndarray, step: int, vec_normalize: VecNormalize | None = None) -> None:

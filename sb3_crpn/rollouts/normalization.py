@@ -1,13 +1,18 @@
 """Undoing and redoing VecNormalize, whose units drift: what is stored for long must be in the environment's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_crpn.patching import overriding
 from sb3_crpn.policies.memory import OBSERVED, TRACES, memory_in
 from sb3_crpn.policies.shapes import flat_size, part, parts_of
+from sb3_crpn.rollouts.batch import map_obs
 
 
 class Normalization:
@@ -21,6 +26,8 @@ class Normalization:
         self.wrapper, self.memory = wrapper, memory_in(space)
         self._parts = parts_of(space if self.memory is None else self.memory.observed)
         self._keys = [key for key, each in self._moments().items() if self._shape(key) == each.mean.shape]
+        #: While it is ``watching``: each environment's ``terminal_observation`` of the last step, as the wrapper got it
+        self._terminal: dict[int, Any] = {}
 
     def _shape(self, key: str | None) -> tuple[int, ...] | None:
         return self._parts[key].shape if key in self._parts else None
@@ -43,11 +50,10 @@ class Normalization:
         assert self.wrapper is not None
         return self.wrapper._normalize_obs(x, self._moments()[key]).astype(np.float32)
 
-    def _restored(self, key: str | None, seen: np.ndarray) -> np.ndarray:
-        """The wrapper's own copy where that is of these observations, since it is exact and not clipped."""
-        assert self.wrapper is not None
-        restored, last = seen * self._deviation(key) + self._moments()[key].mean, part(self.wrapper.old_obs, key)
-        if np.shape(last) == seen.shape:
+    def _restored(self, originals: Any, key: str | None, seen: np.ndarray) -> np.ndarray:
+        """Where these observations were made from ``originals``, those, since they are exact and not clipped."""
+        restored = seen * self._deviation(key) + self._moments()[key].mean
+        if originals is not None and np.shape(last := part(originals, key)) == seen.shape:
             restored = np.where(self._normalized(key, last) == seen, last, restored)
         return restored if np.dtype(self._parts[key].dtype).kind == "f" else restored.round()
 
@@ -68,7 +74,28 @@ class Normalization:
 
     def to_env(self, obs: Any) -> Any:
         """A batch as the policy was given it, in the environment's own units."""
-        return self._converted(obs, self._restored, 1)
+        originals = vars(self.wrapper).get("old_obs") if self.wrapper else None  # it has none before its first reset
+        return self._converted(obs, partial(self._restored, originals), 1)
+
+    def last_to_env(self, obs: Any, env: int) -> Any:
+        """The ``terminal_observation`` of that environment's last step, as a batch of one."""
+        obs, originals = (
+            None if each is None else map_obs(lambda x: np.asarray(x)[None], each) for each in (obs, self._terminal.get(env))
+        )
+        return self._converted(obs, partial(self._restored, originals), 1)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """The wrapper keeps no copy of an episode's last observation, so one is taken on its way in."""
+        inner: Any = self.wrapper.venv if self.wrapper and self._keys else None
+
+        def step_wait(own: Any) -> Any:
+            *_, dones, infos = result = own()
+            self._terminal = {env: infos[env].get("terminal_observation") for env in np.flatnonzero(dones).tolist()}
+            return result
+
+        with nullcontext() if inner is None else overriding(inner, "step_wait", partial(step_wait, inner.step_wait)):
+            yield
 
     def to_policy(self, obs: Any) -> Any:
         return self._converted(obs, self._normalized, -1)

@@ -11,7 +11,7 @@ from torch import nn
 from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.parts import Part, Settings, moving_average
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.layers import Rescaled, plain_class
+from sb3_crpn.policies.layers import Rescaled, full_precision, plain_class
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
@@ -184,6 +184,7 @@ def _is_factored(layer: Any) -> bool:
 
 def _rows(layer: nn.Module, inputs: th.Tensor, scores: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """A convolution is a linear layer on patches (Grosse and Martens, 2016). A few frames hold enough of those."""
+    inputs, scores = full_precision(inputs), full_precision(scores)
     if isinstance(layer, nn.Conv2d):
         patches = nn.functional.unfold(inputs[:PATCH_FRAMES], layer.kernel_size, layer.dilation, layer.padding, layer.stride)  # type: ignore[arg-type]
         inputs, scores = patches.mT, scores.movedim(1, -1)

@@ -131,10 +131,12 @@ def test_swapping_each_value_in_gives_what_the_network_gives_for_that_action(spa
     assert found.shape == (300, logit) and np.ptp(found) > 0.1
 
 
+@pytest.mark.learning
 def test_the_defaults_learn_choices_that_share_a_budget():
     assert score(CRPN("MlpPolicy", make_vec_env(Budget, 8), seed=0).learn(6144), Budget, 200) > 0.9
 
 
+@pytest.mark.learning
 def test_the_defaults_learn_a_rare_costly_action_that_pays_back_slowly():
     model = CRPN("MlpPolicy", make_vec_env(everyday.Maintain, 4), seed=0).learn(20_480)
     assert everyday.score(everyday.Maintain, model) > 0.85 * everyday.score(everyday.Maintain)
@@ -164,6 +166,7 @@ def test_a_masked_action_enters_no_target():
     assert all((each[steps] - critic.network.values.mean).abs().max() < 100 for each in (examples.returns, examples.extras))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     ("space", "best"),
     [(spaces.MultiDiscrete([3, 4]), [2, 1]), (spaces.MultiBinary(3), [1, 0, 1]), (spaces.Discrete(7), 5)],

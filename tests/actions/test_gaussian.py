@@ -45,6 +45,7 @@ def final_noise(pay, **settings):
     return logged(model, 10_240)[-1]["train/std"]
 
 
+@pytest.mark.learning
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
     assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2)) < 0.1
     assert final_noise(lambda obs, action, rng: obs[0] + 1e-3 * action[0]) > 0.4
@@ -73,11 +74,13 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
         algorithm("MlpPolicy", "CartPole-v1", noise=0.1)
 
 
+@pytest.mark.learning
 def test_the_warm_up_searches_widely_although_every_action_costs():
     logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 8192)
     assert max(log["train/std"] for log in logs) > 0.55 and logs[-1]["train/std"] < 0.35
 
 
+@pytest.mark.learning
 def test_high_noise_buys_no_longer_steps():
     env = bandits(lambda obs, action, rng: action[0])
     model = CRPN("LinearPolicy", env, noise=0.5, target_kl=100, alpha=0.01, n_critic_updates=8, seed=0)

@@ -31,10 +31,12 @@ class InvestInDollars(Invest):
         return super().act(action / 1e4)
 
 
+@pytest.mark.learning
 def test_water_in_litres_is_learned():
     assert score(CRPN("MlpPolicy", DummyVecEnv([lambda: Irrigate(20)] * 4), seed=0).learn(2048), lambda: Irrigate(20), 4) > 40
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     "make",
     [lambda: Irrigate(400), lambda: Irrigate(90, sign=-1), InvestInDollars, lambda: Irrigate(20, pays=0)],
@@ -46,6 +48,7 @@ def test_a_real_range_is_not_narrowed_because_acting_costs_before_it_pays(make):
     assert model.policy.unit_scaling.action_radius.item() == half_range and model.policy.log_std.exp() > 0.1 * half_range
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("low", "high", "best"), [(-1e4, 0, -1), (-1e9, 1e9, 0), (-1e9, 0, -1), (0, 1e9, 1)])
 def test_negative_and_huge_placeholders_are_learned(low, high, best):
     env = bandits(lambda obs, action, rng: follow(obs, action - best, rng), actions=spaces.Box(low, high, (1,)))

@@ -130,12 +130,12 @@ def test_our_own_state_is_not_pickled(algorithm, tmp_path):
     data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
     pickled = {name for name, value in data.items() if isinstance(value, dict) and ":serialized:" in value}
     sb3s = {"policy_class", "observation_space", "action_space", "_last_obs", "_last_episode_starts"}
-    assert data["_format_version"] == 4 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
+    assert data["_format_version"] == 5 and pickled == sb3s | {"ep_info_buffer", "ep_success_buffer"}
 
 
 def test_a_newer_format_gets_a_clear_message(tmp_path):
     model = CRPN("MlpPolicy", Toy())
-    model._format_version = 5
+    model._format_version = 6
     model.save(tmp_path / "model")
     with pytest.raises(ValueError, match=r"format 5.*Upgrade sb3-crpn"):
         CRPN.load(tmp_path / "model")

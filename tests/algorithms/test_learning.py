@@ -18,12 +18,14 @@ from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("algorithm", "critic"), [(CRPN, "auto"), (ACRPN, "value")])
 def test_each_critic_solves_cartpole(algorithm, critic):
     model = algorithm("MlpPolicy", make_vec_env("CartPole-v1", 8), critic=critic, seed=0).learn(20_000)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 
+@pytest.mark.learning
 def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     kwargs = CRPN.PAPER_KWARGS | dict(alpha=1e3, n_episodes=50)
     model = CRPN("LinearPolicy", VecMonitor(CartPoles(50)), seed=0, stats_window_size=50, **kwargs).learn(1)
@@ -32,6 +34,7 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     assert mean > 200
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
 @pytest.mark.parametrize("critic", ["value", "action_value"])
 def test_every_solver_learns(solver, critic, few_states):
@@ -49,6 +52,7 @@ def test_reinforce_steps_by_its_learning_rate_along_the_return_weighted_scores()
     np.testing.assert_allclose(actor_vector(model).cpu(), 0.01 * np.concatenate([-direction, direction]), atol=1e-5)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("adaptive", [True, False])
 def test_steps_shrink_on_pure_noise_only_with_adaptive_kl(adaptive):
     env = make_vec_env(lambda: Toy(reward=lambda env, action: env.np_random.normal()), 4)

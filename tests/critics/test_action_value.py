@@ -24,6 +24,7 @@ def test_returns_are_the_weighted_mean_of_the_n_step_returns():
         assert returns[t] == pytest.approx(shares @ n_step)
 
 
+@pytest.mark.learning
 def test_the_defaults_invest_in_what_pays_back_late():
     model = CRPN("MlpPolicy", make_vec_env(everyday.Invest, 4), seed=0).learn(20_480)
     assert everyday.score(everyday.Invest, model) > 0.85 * everyday.score(everyday.Invest)
@@ -47,6 +48,7 @@ def test_the_schedule_and_the_local_model_change_no_state(few_states):
     assert same(before, state_of(model))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
 def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.1), truncate=truncate)
@@ -54,6 +56,7 @@ def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 
+@pytest.mark.learning
 def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3072).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
@@ -80,6 +83,7 @@ def test_one_termination_hardly_changes_the_learner(few_states):
     assert first_log(1) == pytest.approx(first_log(0), rel=0.02) and first_log(500) < 0.6 * first_log(0)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
@@ -87,6 +91,7 @@ def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.learning
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     def flip(callback):
         buffer = callback.model.rollout_buffer
@@ -97,6 +102,7 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("actions", [None, gym.spaces.Discrete(2)], ids=str)
 def test_a_task_that_changes_to_far_smaller_rewards_is_learned_anew_and_its_steps_are_kept(actions, tmp_path):
     stage = dict(sign=1, scale=1.0)
@@ -123,6 +129,7 @@ def test_rewards_that_shrink_since_the_policy_has_changed_outdate_nothing(change
         assert outdated_before(replay, 256) is None
 
 
+@pytest.mark.learning
 def test_the_higher_of_two_peaks_is_played():
     def pay(obs, action, rng):
         at = action[0] * np.sign(obs[0])
@@ -140,6 +147,7 @@ def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred
     assert steps_taken(1000) == steps_taken(256) == 2 * steps_taken(128)
 
 
+@pytest.mark.learning
 def test_the_defaults_swing_the_pendulum_up():
     model = CRPN("MlpPolicy", make_vec_env("Pendulum-v1", 4), seed=0).learn(12_000)
     assert score(model, lambda: gym.make("Pendulum-v1"), 12) > -300

@@ -35,6 +35,7 @@ def test_an_unknown_key_of_net_arch_is_refused():
         CRPN("MlpPolicy", Toy(), policy_kwargs=dict(net_arch=dict(pi=[4], q=[4])))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(
     "space", [spaces.Box(0, 29, (2,), np.int64), spaces.Box(-1000, 1000, (2,))], ids=["int", "loose float"]
 )

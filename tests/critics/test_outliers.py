@@ -28,6 +28,7 @@ def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():
     assert seen([50.0], [50.0], *quiet).has_fallen_from(seen([50.0], [50.0])) and not seen([1e9]).has_fallen_from(seen([]))
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("sign", [1, -1], ids=["loss", "prize"])
 def test_a_rare_event_counts_for_its_expectation(sign):
     """Of an action u in 0 to 1, the usual reward is u and the mean -3 u, or both their opposites."""
@@ -37,6 +38,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
     assert act(CRPN("MlpPolicy", env, seed=0).learn(8192)).mean() == pytest.approx(float(sign < 0), abs=0.15)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 4096), ((100, 700), 1e4, 10_240)])
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     clock = itertools.count()
@@ -44,6 +46,7 @@ def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     assert following_error(CRPN("MlpPolicy", env, seed=0).learn(steps)) < 0.1
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("settings", [{}, dict(critic="value"), dict(use_critic=False)])
 @pytest.mark.parametrize(("when", "size"), [(10, 1e6), (600, -1e30)])
 def test_one_outlying_reward_does_not_hold_learning_back(settings, when, size):

@@ -7,6 +7,7 @@ from sb3_crpn import CRPN
 from tests.helpers import Toy, bandits
 
 
+@pytest.mark.learning
 def test_the_value_of_each_choice_is_its_reward_in_the_environments_units(tmp_path):
     env = VecNormalize(bandits(lambda obs, action, rng: 100 + 20 * action * obs[0], actions=spaces.Discrete(3)))
     model, obs = CRPN("MlpPolicy", env, seed=0).learn(2048), env.normalize_obs(np.float32([[0.5], [-0.5]]))
@@ -20,6 +21,7 @@ def test_the_value_of_each_choice_is_its_reward_in_the_environments_units(tmp_pa
         CRPN.load(tmp_path / "model").action_values(obs)
 
 
+@pytest.mark.learning
 def test_continuous_actions_are_valued_in_their_own_units_one_or_many():
     env = bandits(lambda obs, action, rng: -((action[0] - 2) ** 2), actions=spaces.Box(0, 4, (1,)))
     model = CRPN("MlpPolicy", env, seed=0).learn(1024)

@@ -84,6 +84,7 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
         assert th.allclose(found.double(), hessian, atol=1e-4)
 
 
+@pytest.mark.learning
 def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_the_policy_the_optimum():
     settings = dict(gamma=GAMMA, normalize_observations=False, seed=0, device="cpu")
     model = CRPN("LinearPolicy", Linear(), **settings).learn(8192)

@@ -17,6 +17,7 @@ def picture(row):
     return image
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy", "MultiInputPolicy"])
 def test_the_defaults_learn_from_a_small_picture(policy, tmp_path):
     def wrap(image):

@@ -80,6 +80,7 @@ def test_masks_vec_normalize_and_the_users_extractor_go_with_it(critic, space):
     assert model.learn(24)._n_updates == 2 and np.isfinite(evaluate_policy(model, env, 2)[0])
 
 
+@pytest.mark.learning
 def test_a_cue_is_remembered_to_the_end_of_a_corridor():
     model = CRPN("MlpPolicy", make_vec_env(lambda: TMaze(5), 8), memory=True, seed=0).learn(5120)
     assert evaluate_policy(model, make_vec_env(lambda: TMaze(5), 4, seed=1), 20)[0] == 1

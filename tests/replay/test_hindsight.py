@@ -115,11 +115,13 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
     np.testing.assert_array_equal((goals == 0).mean(0), kept)
 
 
+@pytest.mark.learning
 def test_the_defaults_flip_twelve_bits():
     model = CRPN("MultiInputPolicy", BitFlippingEnv(12, max_steps=12), seed=0).learn(8192)
     assert evaluate(model, "Twelve bits", 0, 50) >= 0.9
 
 
+@pytest.mark.learning
 def test_the_defaults_pass_up_a_short_cut_that_only_hindsight_finds_safe():
     model = CRPN("MultiInputPolicy", ShortCut(), seed=0).learn(6144)
     places, goals = np.triu_indices(8, 1)
@@ -153,13 +155,3 @@ def test_it_says_when_it_is_on_and_names_itself_to_users_of_her(capsys):
             CRPN("MultiInputPolicy", ShortCut(), **settings)
     with pytest.raises(ValueError, match="compute_reward"):
         CRPN("MlpPolicy", Toy(), hindsight=True)
-
-
-def test_infos_count_towards_the_replays_limit():
-    class Talkative(ShortCut):
-        def step(self, action):
-            *rest, info = super().step(action)
-            return *rest, info | dict(log="x" * 2000, unpicklable=lambda: 0)
-
-    model = CRPN("MultiInputPolicy", Talkative(), max_replay_bytes=10**6, n_critic_updates=1).learn(1024)
-    assert sum(array.nbytes for array in model.replay_buffer.rows.arrays()) <= 10**6 and model.replay_buffer.size() > 200

@@ -16,6 +16,7 @@ from tests.helpers import GRID, Copy, Toy, act, bandits, follow, learned, logged
 CRITICS = pytest.mark.parametrize("settings", [{}, dict(critic="value")], ids=["action_value", "value"])
 
 
+@pytest.mark.learning
 @CRITICS
 @pytest.mark.parametrize(("unit", "offset"), [(1e-8, 0.0), (1e6, 1e8)])
 def test_features_of_any_size_are_learned(settings, unit, offset):
@@ -23,6 +24,7 @@ def test_features_of_any_size_are_learned(settings, unit, offset):
     assert score(learned(env, 3072, **settings), env) > -0.05
 
 
+@pytest.mark.learning
 @CRITICS
 @pytest.mark.parametrize(("bound", "gain"), [(100, 1), (1e4, 1), (500, 500)])
 def test_wide_bounds_are_learned_whether_they_are_placeholders_or_real(settings, bound, gain):
@@ -77,6 +79,7 @@ def test_the_whole_update_of_a_cloned_policy_is_within_the_limit(algorithm, sett
     assert score(model, lambda: gym.make("CartPole-v1"), 4) > 400
 
 
+@pytest.mark.learning
 def test_under_the_action_value_critic_a_cloned_policys_units_hardly_move():
     model = cloned(CRPN, n_critic_updates=1).learn(1)
     standardizer = model.policy.unit_scaling.observations[0]
@@ -94,6 +97,7 @@ def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
     assert th.allclose(model.learn(384).policy.predict_values(obs), ppo.policy.predict_values(obs), rtol=1e-3)
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("low", [0, 5])
 def test_a_placeholder_on_one_side_is_learned(low):
     env = bandits(lambda obs, action, rng: follow(obs, action - low - 1, rng), actions=spaces.Box(low, 1e4, (1,)))
@@ -104,6 +108,7 @@ def test_a_placeholder_on_one_side_is_learned(low):
     )
 
 
+@pytest.mark.learning
 @pytest.mark.parametrize("quiet_steps", [0, 1500])
 def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
     """The demand is 10, or 800 on a fifth of the days, if only after the first ones."""
@@ -117,6 +122,7 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 
+@pytest.mark.learning
 def test_a_weak_action_reaches_its_optimum_beside_a_strong_and_a_pinned_one():
     box = spaces.Box(np.float32([-1, -1, 230]), np.float32([1, 1, 230]))
     env = bandits(lambda obs, action, rng: -((action[:2] - 0.7) ** 2) @ [1, 0.02], actions=box)
