@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint bench
+.PHONY: train test lint scorecard bench
 
 train: .venv/.base
 	$(BIN)/python examples/humanoid.py
@@ -15,12 +15,17 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Judges a change of the learner. For one family and two variants: make scorecard ARGS="plant --variants default curvature"
+scorecard: .venv/.dev
+	$(INSTALL) dm-control
+	$(BIN)/python -m benchmarks.scorecard $(ARGS)
+
 # Trains what benchmarks/results lacks, and prints the tables. For a short trial: make bench ARGS=--quick
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
 	$(INSTALL) dm-control box2d minatar highway-env sbx-rl
-	for suite in dm_control mujoco small sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
+	for suite in dm_control small sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
 	for table in zoo finetuning images speed time_to_return; do $(BIN)/python -m benchmarks.$$table || exit; done
 endif
 

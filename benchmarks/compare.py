@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.jobs import RESULTS, Record, read, run_missing, select
+from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.training import OURS, train
-from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
-SEEDS = list(range(10_000, 20_000, 1000))  # for reports: tune on lower ones
+SEEDS = list(range(20_000, 30_000, 1000))  # for reports: tune on lower ones
 PEER_SEEDS = [1000, 2000, 3000]  # nothing of theirs is tuned here
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 
@@ -18,7 +17,7 @@ MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-
 def grid(agents: list[str], tasks: dict[str, int], seeds: list[int], n_envs: int = 1, **settings: Any) -> list[Record]:
     return [
         dict(agent=agent, task=task, seed=seed, steps=tasks[task], n_envs=n_envs, **settings)
-        | (dict(version=DEFAULTS_VERSION) if agent in OURS else {})
+        | (dict(learner=learner()) if agent in OURS else {})
         for seed, task, agent in product(seeds, tasks, agents)
     ]
 

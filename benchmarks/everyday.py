@@ -6,7 +6,7 @@ steps, and takes the rewards of a gamble at their expectation.
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 f = np.float32
 
@@ -43,27 +43,6 @@ class Spot(Task):
 
     def rule(self, obs):
         return f([obs[0] < 0.025])
-
-
-class Inventory(Task):
-    """Orders of 0 to 100 arrive a day later. Demand drifts near 10. Stock costs 0.3 a unit, and a lost sale 3."""
-
-    observation_space, action_space = Box(0, np.inf, (3,)), Box(0, 100, (1,))
-
-    def start(self):
-        self.stock = self.ordered = self.rate = 10.0
-
-    def observe(self):
-        return f([self.stock, self.ordered, self.rate])
-
-    def act(self, action):
-        left = min(self.stock + self.ordered, 200) - self.rng.poisson(self.rate)
-        self.stock, self.ordered = max(left, 0), float(action[0])
-        self.rate = max(10 + 0.8 * (self.rate - 10) + self.rng.normal(), 1)
-        return -0.3 * self.stock - 3 * max(-left, 0)
-
-    def rule(self, obs):
-        return f([np.clip(2 * obs[2] + 4 - obs[0] - obs[1], 0, 100)])
 
 
 class Feed(Task):
@@ -107,47 +86,6 @@ class Zones(Task):
         return obs
 
 
-class Goal(Task):
-    """A point mass pays 1 for each step that it is more than 0.1 from its goal."""
-
-    observation_space = Dict({key: Box(-1, 1, (2,)) for key in ("velocity", "position", "goal")})
-    action_space = Box(-1, 1, (2,))
-
-    def start(self):
-        (self.position, self.goal), self.velocity = self.rng.uniform(-0.9, 0.9, (2, 2)), np.zeros(2)
-
-    def observe(self):
-        return dict(velocity=f(self.velocity), position=f(self.position), goal=f(self.goal))
-
-    def act(self, action):
-        self.velocity = 0.5 * self.velocity + 0.05 * action
-        self.position = np.clip(self.position + self.velocity, -1, 1)
-        return -float(np.linalg.norm(self.position - self.goal) > 0.1)
-
-    def rule(self, obs):
-        return np.clip(8 * (obs["goal"] - obs["position"] - obs["velocity"]), -1, 1)
-
-
-class Invest(Task):
-    """A unit spent returns 2.5, and has paid for itself after 51 steps. Episodes last 500."""
-
-    length, observation_space, action_space = 500, Box(0, 1, (1,)), Box(0, 1, (1,))
-
-    def start(self):
-        self.capital = self.rng.uniform(0, 0.5)
-
-    def observe(self):
-        return f([self.capital])
-
-    def act(self, action):
-        reward = 2.5 * self.capital - action[0]
-        self.capital += 0.01 * (action[0] - self.capital)
-        return reward
-
-    def rule(self, obs):
-        return f([1])
-
-
 class Maintain(Task):
     """Output falls with wear, and a service costs 35. Episodes last 600."""
 
@@ -189,7 +127,7 @@ class Queues(Task):
         return (self.speeds * obs).argmax(1)
 
 
-TASKS = {task.__name__: task for task in (Spot, Inventory, Feed, Zones, Goal, Invest, Maintain, Queues)}
+TASKS = {task.__name__: task for task in (Spot, Feed, Zones, Maintain, Queues)}
 
 
 def score(task, model=None):

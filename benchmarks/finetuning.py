@@ -8,11 +8,10 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.compare import SEEDS
-from benchmarks.jobs import RESULTS, Record, run_missing
+from benchmarks.jobs import RESULTS, Record, learner, run_missing
 from benchmarks.report import table
 from benchmarks.training import evaluate, make_agent
 from sb3_crpn import CRPN
-from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
 TASK = "Hopper-v4"
 TEACHER_STEPS, PPO_STEPS = 50_000, 200_000
@@ -42,7 +41,7 @@ def from_ppo(seed: int) -> CRPN:
 SOURCES = {"Cloned": cloned, "PPO": from_ppo}
 
 
-def fine_tune(source: str, seed: int, version: int) -> Record:
+def fine_tune(source: str, seed: int, learner: str) -> Record:
     warnings.filterwarnings("ignore", message=".*out of date")
     model = SOURCES[source](seed)
     returns = [evaluate(model, TASK, seed)]
@@ -52,7 +51,7 @@ def fine_tune(source: str, seed: int, version: int) -> Record:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    jobs = [dict(source=source, seed=SEEDS[0], version=DEFAULTS_VERSION) for source in SOURCES]
+    jobs = [dict(source=source, seed=SEEDS[0], learner=learner()) for source in SOURCES]
     rows = [["Policy", "At the start", "Lowest after that", f"After {TURN * TURNS:,} steps"]]
     for run in run_missing(fine_tune, jobs, RESULTS / "finetuning.jsonl", parser.parse_args().workers):
         returns = np.array(run["returns"])

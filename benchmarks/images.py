@@ -12,10 +12,9 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.compare import PEER_SEEDS, SEEDS
-from benchmarks.jobs import RESULTS, Record, run_missing, select
+from benchmarks.jobs import RESULTS, Record, learner, run_missing, select
 from benchmarks.report import table
 from sb3_crpn import CRPN
-from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 
 CELLS, PIXELS = 7, 12
 ALGORITHMS = {
@@ -47,8 +46,8 @@ class Catch(gym.Env):
         return self.frame(), over * (1.0 if self.ball == self.paddle else -1.0), over, False, {}
 
 
-def measure(agent: str, seed: int, steps: int, version: int = 0) -> Record:
-    """``version`` only marks the record."""
+def measure(agent: str, seed: int, steps: int, learner: str = "") -> Record:
+    """``learner`` only marks the record."""
     th.set_num_threads(1)
     (algorithm, settings), start = ALGORITHMS[agent], time.process_time()
     model = algorithm("CnnPolicy", make_vec_env(Catch, 8), seed=seed, device="cpu", stats_window_size=300, **settings).learn(
@@ -70,8 +69,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
     jobs = [
-        dict(agent="CRPN", seed=SEEDS[0], steps=8192, version=DEFAULTS_VERSION),
-        dict(agent="CRPN, action-value critic", seed=SEEDS[0], steps=3072, version=DEFAULTS_VERSION),
+        dict(agent="CRPN", seed=SEEDS[0], steps=8192, learner=learner()),
+        dict(agent="CRPN, action-value critic", seed=SEEDS[0], steps=3072, learner=learner()),
         dict(agent="PPO", seed=PEER_SEEDS[0], steps=8192),
     ]
     records = run_missing(fresh, jobs, RESULTS / "images.jsonl", parser.parse_args().workers)

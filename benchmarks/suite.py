@@ -1,4 +1,4 @@
-"""Many short tasks at once, on which the defaults are tuned. Trains what benchmarks/results lacks, and prints a table."""
+"""Suites of fixed tasks, beside other algorithms. Trains what benchmarks/results lacks, and prints a table."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ from benchmarks.coordination import TASKS as COORDINATION
 from benchmarks.jobs import RESULTS, Record, read, run_missing, select
 from benchmarks.report import N_RESAMPLES, table
 from benchmarks.tasks import DM_CONTROL
-from benchmarks.training import CHECKPOINT, OURS, train, zoo_entry
+from benchmarks.training import OURS, train, zoo_entry
 
 
 class Task(NamedTuple):
@@ -27,19 +27,16 @@ class Task(NamedTuple):
 SUITES = {
     "dm_control": dict.fromkeys(DM_CONTROL, Task(50_000, 0, 1000)),
     "mujoco": {
-        "Hopper-v4": Task(50_000, 0, 3500),
-        "Walker2d-v4": Task(50_000, 0, 5000),
-        "HalfCheetah-v4": Task(50_000, 0, 10_000),
+        "Hopper-v4": Task(50_000, 0, 3650),
+        "Walker2d-v4": Task(50_000, 0, 5311),
+        "HalfCheetah-v4": Task(50_000, 0, 10_835),
     },
     "small": {
         "Pendulum-v1": Task(20_000, -1200, -140),
         "MountainCarContinuous-v0": Task(20_000, 0, 95),
         "Spot": Task(24_576, 0, 6.3),
         "Feed": Task(24_576, 0, 27),
-        "Inventory": Task(24_576, -1500, -110),
         "Zones": Task(24_576, -700, 0),
-        "Goal": Task(24_576, -50, -9),
-        "Invest": Task(24_576, 70, 571),
     },
     "sparse": {"Lift": Task(30_000, 0, 320), "SwingUp": Task(30_000, 0, 430), "Search": Task(30_000, 0, 200)},
     "choices": {
@@ -56,7 +53,7 @@ SUITES = {
         **dict.fromkeys(COORDINATION, Task(6144, 0, 1, 200)),
     },
     "goals": {"Twelve bits": Task(8192, 0, 1, 100), "Push": Task(50_000, 0, 1, 100), "parking-v0": Task(50_000, 0, 1, 50)},
-    "boards": dict.fromkeys(["Breakout", "Breakout, picture"], Task(100_000, 0, 20, 50)),
+    "boards": {"Breakout, picture": Task(100_000, 0, 20, 50)},
     "memory": {
         "CartPoleNoVel-v1": Task(30_000, 20, 500),
         "MountainCarContinuousNoVel-v0": Task(30_000, 0, 95),
@@ -70,7 +67,6 @@ SUITES["coordination"] = {name: SUITES["choices"][name] for name in COORDINATION
 #: The agents of each published table, and their numbers of seeds
 PUBLISHED = {
     "dm_control": {"CRPN": 3},
-    "mujoco": {"CRPN": 3},
     "small": {"CRPN": 3},
     "sparse": {"CRPN": 3},
     "choices": {"CRPN": 2, "Stock PPO": 1, "DQN": 1},
@@ -99,14 +95,7 @@ def jobs_for(agent: str, name: str, task: Task, seeds: list[int]) -> list[Record
 
 
 def final_return(records: list[Record], job: Record) -> float | None:
-    """Nothing depends on a run's length, so a longer one's checkpoint serves."""
-    if runs := select(records, **job):
-        return runs[0]["final"]
-    for run in select(records, **{key: value for key, value in job.items() if key != "steps"}):
-        for index, found in enumerate(run.get("checkpoints", []), 1):
-            if index * CHECKPOINT == job["steps"]:
-                return found
-    return None
+    return runs[0]["final"] if (runs := select(records, **job)) else None
 
 
 def interquartile_mean(scores: list[np.ndarray]) -> str:
@@ -140,13 +129,11 @@ def report(records: list[Record], jobs: dict[tuple[str, str], list[Record]], sui
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=SUITES, default="small")
+    parser.add_argument("suite", nargs="?", choices=PUBLISHED, default="small")
     parser.add_argument("--agents", nargs="+", help="names from benchmarks/training.py; by default the published ones")
     parser.add_argument("--tasks", nargs="+", help="by default all of the suite's")
-    parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 10,000")
-    parser.add_argument(
-        "--results", type=Path, default=RESULTS / "training.jsonl", help="give each variant that you try its own"
-    )
+    parser.add_argument("--seeds", nargs="+", type=int, help="by default the published ones; tune on seeds under 20,000")
+    parser.add_argument("--results", type=Path, default=RESULTS / "training.jsonl")
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()

@@ -38,8 +38,6 @@ OURS: dict[str, tuple[type[CRPN], dict[str, Any]]] = {
     "ACRPN": (ACRPN, {}),
     "CRPN, value critic": (CRPN, dict(critic="value")),
     "CRPN, no Hessian": (CRPN, dict(hessian=None)),
-    "CRPN, n_critic_updates=256": (CRPN, dict(n_critic_updates=256)),
-    "CRPN, no hindsight": (CRPN, dict(hindsight=False)),
     "CRPN, memory": (CRPN, dict(memory=True)),
 }
 
@@ -94,13 +92,13 @@ def gait(model: BaseAlgorithm, task: str, seed: int) -> Record:
 
 def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -> BaseAlgorithm:
     common: dict[str, Any] = dict(seed=seed, device="cpu") | settings
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    policy = "CnnPolicy" if task.endswith("picture") else policy
     if agent in OURS:
         algorithm, own = OURS[agent]
-        return algorithm(
-            "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy", env, **own, **common
-        )
+        return algorithm(policy, env, **own, **common)
     if agent == "Stock PPO":  # which needs masks on some tasks
-        return (MaskablePPO if env.has_attr("action_masks") else PPO)("MlpPolicy", env, **common)
+        return (MaskablePPO if env.has_attr("action_masks") else PPO)(policy, env, **common)
     if agent in ("SAC", "SBX's SAC"):
         return (SAC if agent == "SAC" else import_module("sbx").SAC)("MlpPolicy", env, buffer_size=200_000, **common)
     if agent == "SAC with HER":
@@ -154,11 +152,11 @@ def train(
     seed: int,
     steps: int,
     n_envs: int,
-    version: int = 0,
+    learner: str = "",
     n_eval: int = EVALUATION_EPISODES,
     **settings: Any,
 ) -> Record:
-    """``final`` is the mean return of ``n_eval`` deterministic episodes at the end. ``version`` only marks the record."""
+    """``final`` is the mean return of ``n_eval`` deterministic episodes at the end. ``learner`` only marks the record."""
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
     model = make_agent(agent, task, make_vec_env(partial(tasks.make, task), n_envs, seed=seed), seed, **settings)

@@ -19,11 +19,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.compare import SEEDS
-from benchmarks.jobs import RESULTS, Record, read, run_missing, select
+from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.training import EVALUATION_EPISODES
 from sb3_crpn import CRPN
-from sb3_crpn.algorithms.recipes import DEFAULTS_VERSION
 from sb3_crpn.zoo import cli
 
 ENTRIES = yaml.safe_load((RESULTS.parents[1] / "zoo_hyperparams/crpn.yml").read_text())
@@ -33,8 +32,8 @@ QUOTED = list(csv.DictReader((RESULTS / "zoo_quoted.csv").read_text().splitlines
 PEERS = ["ppo", "sac", "dqn"]
 
 
-def train(task: str, seed: int, entry: dict[str, Any], version: int) -> Record:
-    """``entry`` and ``version`` only mark the record, so that a changed entry is run again."""
+def train(task: str, seed: int, entry: dict[str, Any], learner: str) -> Record:
+    """``entry`` and ``learner`` only mark the record, so that a changed entry is run again."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         flags = f"--algo crpn --env {task} --seed {seed} --eval-freq -1 --verbose 0 --num-threads 1 --device cpu"
         sys.argv, start = ["sb3-crpn", "train", *flags.split(), "--log-folder", folder], time.process_time()
@@ -59,7 +58,7 @@ def main() -> None:
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
     args, path = parser.parse_args(), RESULTS / "zoo.jsonl"
-    jobs = [dict(task=task, seed=SEEDS[0], entry=ENTRIES[task], version=DEFAULTS_VERSION) for task in args.tasks]
+    jobs = [dict(task=task, seed=SEEDS[0], entry=ENTRIES[task], learner=learner()) for task in args.tasks]
     records = run_missing(train, [job for job in jobs if not args.no_train or select(read(path), **job)], path, args.workers)
     rows = [["Task", "Steps", "Environments", "Return", "CPU minutes", *(f"{peer.upper()}, quoted" for peer in PEERS)]]
     for task in args.tasks:

@@ -17,6 +17,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import everyday
 from sb3_crpn import ACRPN, CRPN
 from sb3_crpn.critics.base import Data
 from sb3_crpn.policies import LinearPolicy
@@ -93,6 +94,26 @@ class Copy(gym.Env):
 
     def step(self, action):
         return np.zeros(2, np.float32), -(float(action[0] / self.gain - self.state[0]) ** 2), True, False, {}
+
+
+class Invest(everyday.Task):
+    """A unit spent returns 2.5, and has paid for itself after 51 steps. Episodes last 500."""
+
+    length, observation_space, action_space = 500, spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,))
+
+    def start(self):
+        self.capital = self.rng.uniform(0, 0.5)
+
+    def observe(self):
+        return np.float32([self.capital])
+
+    def act(self, action):
+        reward = 2.5 * self.capital - action[0]
+        self.capital += 0.01 * (action[0] - self.capital)
+        return reward
+
+    def rule(self, obs):
+        return np.float32([1])
 
 
 def follow(obs, action, rng):

@@ -14,9 +14,6 @@ from sb3_crpn.estimators.base import Estimator
 from sb3_crpn.parts import Recipe
 from sb3_crpn.policies.shapes import has_frames
 
-#: Benchmark records carry it. Raise it with any change to how the defaults learn, so that older runs drop out of the tables.
-DEFAULTS_VERSION = 9
-
 
 class Method(NamedTuple):
     critic: type[Critic]

@@ -5,9 +5,8 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.everyday import Invest
 from sb3_crpn import CRPN
-from tests.helpers import GRID, Toy, act, bandits, follow, score
+from tests.helpers import GRID, Invest, Toy, act, bandits, follow, score
 
 
 class Irrigate(Toy):

@@ -10,7 +10,7 @@ from sb3_crpn.critics import targets
 from sb3_crpn.critics.base import CriticFit
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.replay.changes import outdated_before
-from tests.helpers import Copy, Hook, Toy, act, actor_of, bandits, data_of, learned, logged, same, score, state_of
+from tests.helpers import Copy, Hook, Invest, Toy, act, actor_of, bandits, data_of, learned, logged, same, score, state_of
 
 
 def test_returns_are_the_weighted_mean_of_the_n_step_returns():
@@ -26,8 +26,8 @@ def test_returns_are_the_weighted_mean_of_the_n_step_returns():
 
 @pytest.mark.learning
 def test_the_defaults_invest_in_what_pays_back_late():
-    model = CRPN("MlpPolicy", make_vec_env(everyday.Invest, 4), seed=0).learn(20_480)
-    assert everyday.score(everyday.Invest, model) > 0.85 * everyday.score(everyday.Invest)
+    model = CRPN("MlpPolicy", make_vec_env(Invest, 4), seed=0).learn(20_480)
+    assert everyday.score(Invest, model) > 0.85 * everyday.score(Invest)
 
 
 def test_gamma_is_the_discount_in_use_typed_or_not_and_is_logged(monkeypatch, few_states):

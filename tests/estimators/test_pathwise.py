@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch as th
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are

@@ -1,0 +1,112 @@
+"""
+The scorecard, by which each change of the learner is decided. Trains what the results lack, and prints each group's scores.
+Given more variants than one, it also prints each one's paired difference from the first.
+"""
+
+import argparse
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks import tasks, variants
+from benchmarks.drawn import FAMILIES
+from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
+from benchmarks.report import table
+from benchmarks.suite import SUITES
+from benchmarks.training import PEER_BATCH, evaluate, make_agent
+
+GROUPS = [*FAMILIES, "mujoco", "dm_control"]
+SOLVED, NO_BETTER = 0.8, 0.05  # scores
+
+
+def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Record:
+    """``learner`` only marks the record."""
+    warnings.simplefilter("ignore")
+    drawn = FAMILIES[group](seed) if group in FAMILIES else None
+    make, n_envs = (partial(FAMILIES[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
+    agent = "Stock PPO" if variant == "PPO" else "CRPN, memory" if group == "memory" else "CRPN"
+    with variants.applied(variant) as settings:
+        start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
+        model = make_agent(agent, task, make_vec_env(make, n_envs, seed=seed), seed, **own)
+        cost = dict(
+            steps=model.learn((drawn or SUITES[group][task]).steps).num_timesteps, cpu=round(time.process_time() - start, 1)
+        )
+    if drawn:
+        return dict(score=round(drawn.score(lambda obs: model.predict(obs, deterministic=True)[0]), 3), **cost)
+    marks = SUITES[group][task]
+    final = evaluate(model, task, seed, marks.n_eval)
+    return dict(score=round((final - marks.poor) / (marks.good - marks.poor), 3), final=final, **cost)
+
+
+def cases(group: str, first: int, n_draws: int, n_seeds: int) -> list[Record]:
+    names, count = ([group], n_draws) if group in FAMILIES else (SUITES[group], n_seeds)
+    return [dict(group=group, task=name, seed=seed) for seed in range(first, first + count) for name in names]
+
+
+def marks_of(variant: str) -> Record:
+    """What tells its records from others. "name@commit" stands for those that another commit made."""
+    name, _, commit = variant.partition("@")
+    return dict(variant=name) | (dict(commit=commit) if commit else {} if name == "PPO" else dict(learner=learner()))
+
+
+def summary(runs: list[Record]) -> list[str]:
+    scores, worst = np.array([run["score"] for run in runs]), min(runs, key=lambda run: run["score"])
+    return [
+        f"{scores.mean():.2f}",
+        f"{np.sum(scores >= SOLVED)} of {len(scores)}",
+        str(np.sum(scores <= NO_BETTER)),
+        f"{worst['score']:.2f} ({worst['task']} {worst['seed']})",
+        f"{1e3 * sum(run['cpu'] for run in runs) / sum(run['steps'] for run in runs):.2f}",
+    ]
+
+
+def paired_difference(runs: list[Record], references: list[Record]) -> str:
+    """The mean over the draws that both have, and its standard error."""
+    pairs = [(run, select(references, task=run["task"], seed=run["seed"])) for run in runs]
+    differences = [run["score"] - found[0]["score"] for run, found in pairs if found]
+    if len(differences) < 2:
+        return ""
+    return f"{np.mean(differences):+.3f} ± {np.std(differences, ddof=1) / len(differences) ** 0.5:.3f}"
+
+
+def report(records: list[Record], wanted: dict[str, list[Record]], names: list[str]) -> str:
+    """``wanted`` has each group's cases, and ``names`` the variants."""
+    rows = [["Group", "Variant", "Mean", "Solved", "No better than idle", "Worst", "CPU, ms a step", "Difference"]]
+    drawn = [case for group in wanted if group in FAMILIES for case in wanted[group]]
+    for group, own in (wanted | ({"All drawn": drawn} if len(wanted.keys() & FAMILIES) > 1 else {})).items():
+        runs = [[run for case in own for run in select(records, **case, **marks_of(name))[:1]] for name in names]
+        for name, found in zip(names, runs, strict=True):
+            if found:
+                rows.append([group, name, *summary(found), paired_difference(found, runs[0]) * (name != names[0])])
+    return table(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=variants.__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join([*FAMILIES, *SUITES])}")
+    parser.add_argument("--variants", nargs="+", default=["default"], help="name@commit reads that commit's records")
+    parser.add_argument("--first", type=int, default=0, help="the first seed; tune on those under 20,000")
+    parser.add_argument("--draws", type=int, default=12, help="of each family")
+    parser.add_argument("--seeds", type=int, default=1, help="for each task of a suite")
+    parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
+    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    if unknown := set(args.groups) - {*FAMILIES, *SUITES}:
+        parser.error(f"there is no group {unknown.pop()!r}")
+    wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
+    kept = read(RESULTS / "scorecard.jsonl")
+    jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
+    if not args.no_train:
+        run_missing(run, [job for job in jobs if not select(kept, **job)], args.results, args.workers)
+    print(report(kept + read(args.results), wanted, args.variants))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+import pytest
+
+from benchmarks import scorecard, variants
+from benchmarks.drawn import Plant
+from benchmarks.jobs import learner
+
+
+def test_the_report_pairs_draws_and_reads_only_the_wanted_learner():
+    def records(scores, **marks):
+        return [
+            dict(group="plant", task="plant", seed=seed, score=score, cpu=1, steps=1000, **marks) for seed, score in scores
+        ]
+
+    found = records(enumerate([1.0, 0.0, 0.8]), variant="default", learner=learner())
+    found += records(enumerate([0.0] * 3), variant="default", learner="other")
+    found += records([(2, 0.5), (0, 0.9)], variant="default", commit="abc")
+    lines = scorecard.report(found, dict(plant=scorecard.cases("plant", 0, 3, 1)), ["default", "default@abc"]).splitlines()
+    assert lines[2] == "| plant | default | 0.60 | 2 of 3 | 1 | 0.00 (plant 1) | 1.00 |  |"
+    assert lines[3].endswith("| -0.200 ± 0.100 |")
+
+
+def test_a_run_is_scored_under_its_variant(monkeypatch, few_states):
+    monkeypatch.setattr(Plant, "steps", 256)
+    monkeypatch.setattr(Plant, "episodes", 1)
+    first, changed, again = (
+        scorecard.run("plant", "plant", 0, each)["score"] for each in ("default", "recent steps,gamma=0", "default")
+    )
+    assert first == again != changed
+
+
+@pytest.mark.parametrize("name", variants.OFF)
+def test_each_switch_names_something_that_exists(name):
+    with variants.applied(name) as settings:
+        assert settings == {key: value for key, value in variants.OFF[name].items() if "." not in key}
