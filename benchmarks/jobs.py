@@ -60,7 +60,11 @@ def run_missing(function: Callable[..., Record], jobs: Sequence[Record], path: P
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         futures = {pool.submit(function, **job): job for job in missing}
         for future in tqdm(as_completed(futures), total=len(jobs), initial=len(jobs) - len(missing), desc=path.stem):
-            with path.open("a") as file:
-                file.write(json.dumps(futures[future] | made_by | future.result(), separators=(",", ":")) + "\n")
+            if not future.exception():
+                with path.open("a") as file:
+                    file.write(json.dumps(futures[future] | made_by | future.result(), separators=(",", ":")) + "\n")
+    for future, job in futures.items():  # only now, so that one failure loses no other run
+        if error := future.exception():
+            raise RuntimeError(f"The job {job} failed") from error
     done = read(path)
     return [select(done, **job)[0] for job in jobs]

@@ -80,6 +80,7 @@ class Goal(Drawn):
 
     def act(self, action: Any) -> float:
         move, dash = action[: self.n] - self.chooses, max(float(action[-1]), 0.0) * self.risky
+        dash *= np.linalg.norm(self.place - self.goal) >= self.radius
         crashed, wall = self.rng.random() < 0.2 * dash, np.trunc(1 / self.speed) * self.speed if self.chooses else 1
         self.place = np.clip(self.place + self.speed * (1 + 2 * dash) * move * (not crashed), -wall, wall)
         distance = np.linalg.norm(self.place - self.goal)
