@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed; tune on those under 20,000")
     parser.add_argument("--draws", type=int, default=12, help="of each family")
     parser.add_argument("--seeds", type=int, default=1, help="for each task of a suite")
+    parser.add_argument("--tasks", nargs="+", default=[""], help="only those whose names start so")
     parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
@@ -101,6 +102,7 @@ def main() -> None:
     if unknown := set(args.groups) - {*FAMILIES, *SUITES}:
         parser.error(f"there is no group {unknown.pop()!r}")
     wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
+    wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}
     kept = read(RESULTS / "scorecard.jsonl")
     jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
     if not args.no_train:

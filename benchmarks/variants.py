@@ -7,19 +7,36 @@ Variants of the learner, made from outside it. A variant is "default", "PPO", or
 """
 
 import ast
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
+
+from sb3_crpn.rollouts.noise import Holding
 
 #: For each mechanism, the arguments or the names under ``sb3_crpn`` that switch it off, and their values
 OFF: dict[str, dict[str, Any]] = {
     "curvature": dict(hessian=None),
     "averaging": dict(averaging=0),
     "hindsight": dict(hindsight=False),
-    "holding": {"exploration.MAX_HOLD": 1},
-    "lead": {"exploration.LEAD": 0.0},
-    "recent steps": {"critics.sampling.RECENT_SHARE": 0.0},
+    "shrinkage": dict(shrink_hessian=False),
+    "traces": dict(gae_lambda=0),
+    "products": {"critics.q_network.FACTOR_BOUND": 1e-6},
+    "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},
+    "focus": {"critics.scale.FOCUS": 1e30, "policies.moments.FOCUS": 1e30},
+    "level": {"critics.scale.LEVEL_RATE": 0.0},
+    "variance-weights": {"critics.heads.BETA": 1.0},
+    "value-range": {"critics.targets.value_range": lambda *_: (-math.inf, math.inf)},
+    "changes": {"actions.gaussian.GaussianActions.heads": ()},
+    "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
+    "signal-share": {"critics.schedule.MIN_SIGNAL": 1.0},
+    "warm-up": {"critics.schedule.WARM_UP_STEPS": 1},
+    "trace-cuts": {"actions.gaussian.MIN_TRACE": 1.0, "actions.categorical.CUT": 0.0},
+    "longest-move": {"actions.gaussian.MAX_MOVE": 1e6},
+    "noise-for-error": {"actions.noise.ERROR_SHARE": 0.0},
+    "search": {"exploration.search.MIN_WEIGHT": 1.0},
+    "holding": {"exploration.search.Search.holding": lambda *_: Holding()},
 }
 
 

@@ -43,6 +43,8 @@ class Settings:
     learning_rate: float
     ent_coef: float = 0.0
     noise: float | str = "auto"
+    #: Whether the user has set the first noise, which is then not exceeded
+    keeps_noise: bool = False
     normalize_advantage: bool | str = False
     discount_from_start: bool = False
     normalize_observations: bool = False

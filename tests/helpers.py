@@ -19,7 +19,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import everyday
 from sb3_crpn import ACRPN, CRPN
+from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.critics.base import Data
+from sb3_crpn.critics.sampling import ReplaySampler
 from sb3_crpn.policies import LinearPolicy
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch, map_obs
@@ -257,7 +259,14 @@ def contents(replay):
 
 def data_of(model):
     """Of a new rollout."""
-    return Data(collect(model), model.replay_buffer, model._normalization())
+    rollout = collect(model)
+    return Data(rollout.steps, model._normalization(), rollout, model._replay(), model._hindsight())
+
+
+def sampler_of(model):
+    data, critic = data_of(model), model._parts.critic
+    actions = ACTION_MODELS[model._recipe.action_model](model.policy)
+    return ReplaySampler(data, critic.network, actions, actor_of(model), model._rng)
 
 
 def same(first, second):

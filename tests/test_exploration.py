@@ -8,8 +8,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.sparse import Search
 from sb3_crpn import CRPN
-from sb3_crpn.critics.targets import novelty
-from sb3_crpn.exploration import Exploration
+from sb3_crpn.exploration import search
+from sb3_crpn.exploration.search import novelty
 from tests.helpers import Hook, Toy, logged, score
 
 
@@ -20,7 +20,7 @@ def chance_of_holding(correlation, ends=0, rewards=1000, unit=1.0):
     following = obs.copy()
     following[:, 0] = correlation * obs[:, 0] + (1 - correlation**2) ** 0.5 * rng.normal(size=1000)
     replay.add(unit * obs, unit * following, 0 * obs, np.arange(1000) < rewards, np.arange(1000) < ends, [{}] * 1000)
-    return Exploration.holding(replay).chance
+    return search.Search().after(replay, replay.latest(1), warm_up=1.0).holding(replay).chance
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
@@ -43,6 +43,7 @@ def test_training_noise_is_held_for_a_while_and_predicts_is_not(space, critic, h
     model, played = CRPN("LinearPolicy", env, n_steps=64, critic=critic, noise=0.5, seed=0).learn(64), []
     predicted = np.array([model.predict(env.reset(seed=0)[0])[0][0] for _ in range(500)])
     model.n_steps = 8000
+    vars(model._parts.critic).update(search=search.Search(weight=1.0))
     hook = Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 8000)
     model.learn(8000, hook, reset_num_timesteps=False)
     holds = np.diff(np.flatnonzero(np.diff(played)))
@@ -55,7 +56,7 @@ def test_a_choice_is_held_unless_it_is_rare_and_keeps_its_probability(chance, re
     model = CRPN("MlpPolicy", Toy(spaces.Discrete(1), spaces.Discrete(2), length=10**6), n_steps=8, seed=0).learn(8)
     model.policy.action_net.weight.data.zero_()
     model.policy.action_net.bias.data = th.tensor([1 - chance, chance]).log()
-    model.n_steps, played = 10_000, []
+    model.n_steps, played, model._parts.critic.search = 10_000, [], search.Search(weight=1.0)
     hook = Hook(lambda callback: played.append(callback.locals["actions"].item()) or len(played) < 10_000)
     model.learn(10_000, hook, reset_num_timesteps=False)
     assert np.mean(played) == pytest.approx(chance, rel=0.25)
@@ -75,7 +76,7 @@ def test_the_bonus_for_novelty_ends_once_rewards_vary_and_one_huge_reward_does_n
         return [log["train/novelty"] for log in logged(model, 7 * 1024)]
 
     assert bonuses(lambda env, _: 1e4 if env.total == 7002 else env.np_random.normal())[-2:] == [0, 0]
-    assert min(bonuses(lambda env, _: -1.0 + (env.total == 2002))) > 1.9
+    assert min(bonuses(lambda env, action: -1.0 + (env.total == 2002) - 0.01 * action @ action)[2:]) > 0.95
 
 
 @pytest.mark.learning

@@ -7,23 +7,43 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.exploration import Targets
+from sb3_crpn.actions.noise import NewtonNoise
 from sb3_crpn.parts import Recipe, Settings
 
 
 class Outputs(Protocol):
-    """The critic at n states. Its values are of order 1."""
+    """The critic at n states. Its values are of order 1 where the policy now plays."""
 
     def __call__(self, actions: th.Tensor) -> th.Tensor:
-        """From encoded actions (n, n_inputs) to its outputs (n, n_outputs), and then any short horizon's value."""
+        """From encoded actions (n, n_inputs) to the value head's outputs, (n, n_outputs)."""
 
     def with_each_swapped(self, chosen: th.Tensor, owners: th.Tensor) -> th.Tensor:
         """
-        For one-hot choices: each action's value with one logit swapped in, (n, logits).
+        For one-hot choices: the mean of each action's columns, with one logit swapped in: (n, logits).
 
         :param chosen: (n, choices): the logits of the actions
         :param owners: Each logit's choice
         """
+
+    def expanded(self, outputs: th.Tensor) -> th.Tensor:
+        """From the mean of an action's columns, which is compressed far from 0, to its standardized value."""
+
+
+class Exploring(NamedTuple):
+    """
+    What decides how much the policy explores.
+
+    :param experience: The steps that the critic has been shown
+    :param error: The critic's standardized error on new steps, as a deviation
+    :param search: From 0 to 1, the weight of the search for sparse rewards
+    :param visits: Gives (n, logits): how often each value has been chosen in each state
+    """
+
+    experience: int
+    error: float
+    search: float
+    noise: NewtonNoise
+    visits: Callable[[], th.Tensor] | None = None
 
 
 class LocalModel(NamedTuple):
@@ -33,21 +53,23 @@ class LocalModel(NamedTuple):
     :param outputs: (n, ...), with their graph back to the policy's parameters
     :param slopes: The cost's derivative in them, of the same shape
     :param curvature: From a change of the outputs to the change of the slopes
-    :param noise_cost: What one step's exploration noise costs, in units of the values' spread, where that is measured
+    :param max_kl: The divergence of the longest step for which it holds
     """
 
     outputs: th.Tensor
     slopes: th.Tensor
     curvature: Callable[[th.Tensor], th.Tensor]
-    noise_cost: float | None = None
+    max_kl: float = th.inf
 
 
 class ActionModel(Protocol):
     """It has no state, and is built for each update. A ``distribution`` is the policy's at n states, as torch objects."""
 
-    #: The widths that an action adds to the network's input, and of the network's output
+    #: The widths that an action adds to the network's input, and of the value head
     n_inputs: int
     n_outputs: int
+    #: The names of the other heads that serve this kind of action
+    heads: tuple[str, ...]
 
     def __init__(self, policy: ActorCriticPolicy): ...
 
@@ -63,23 +85,21 @@ class ActionModel(Protocol):
         """The replay's actions as the network's inputs, (n, n_inputs)."""
 
     def columns(self, actions: th.Tensor) -> th.Tensor:
-        """The outputs whose mean is each action's value, (n, some). If there are others, the last is the state's value."""
+        """The value head's outputs whose mean is each action's value, (n, some)."""
 
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         """An action at each state, as the policy evaluates them."""
 
     def state_values(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """
-        Each state's value under the policy, (n, horizons), the whole one first. And how far a return may run on through its
-        past action, as a factor of lambda.
-
-        :param ending: From 0 to 1, how far episodes end by termination
+        Each state's standardized value under the policy, and how far a return may run on through its past action, as a
+        factor of lambda. Both are (n,).
         """
 
-    def max_kl(self, distribution: Any) -> float:
-        """The divergence of the longest step for which a ``local_model`` holds."""
+    def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
+        """A standardized value for each entry of a mask, (n, logits). A ``ValueError`` if actions cannot be listed."""
 
-    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings) -> LocalModel:
         """The cost of the policy's outputs."""

@@ -9,9 +9,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.distributions import Bernoulli
 from torch.nn.functional import logsigmoid
 
-from sb3_crpn.actions.base import LocalModel, Outputs
+from sb3_crpn.actions.base import Exploring, LocalModel, Outputs
 from sb3_crpn.actions.choices import Choices
-from sb3_crpn.exploration import Targets
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
@@ -22,19 +21,23 @@ MAX_DRAWS, DRAWN_LOGITS = 8, 96  # of the other choices, at each state
 MAX_TRIED = 6  # values of a choice, beyond which they share what trying them may cost
 ANCHOR = 3.0  # times the draws' scatter
 NEWTON_STEPS = 8
+# What trying each value of a choice may cost, as a share of what uniform play would. It falls after the first steps.
+FIRST_REGRET, LAST_REGRET, FIRST_STEPS = 0.05, 0.01, 8192
 
 
 class CategoricalActions:
     """
-    The network gives a term that all actions share, one for each logit, and the state's value. ``Q`` is the mean of the
+    The network gives a term that all actions share, and one for each logit. ``Q`` is the mean of the
     shared term and the chosen ones. Where there are several choices it also takes them all, one-hot, so that each term
     can depend on the others.
     """
 
+    heads: tuple[str, ...] = ("state_value",)
+
     def __init__(self, policy: ActorCriticPolicy):
         self.choices = Choices(choice_sizes(policy.action_space), policy.device)
         n_logits, self.joint = len(self.choices.owners), len(self.choices.starts) > 1
-        self.n_inputs, self.n_outputs = n_logits * self.joint, n_logits + 2
+        self.n_inputs, self.n_outputs = n_logits * self.joint, n_logits + 1
 
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
@@ -56,32 +59,31 @@ class CategoricalActions:
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
     def state_values(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
         """What exploration costs would set states apart by chance, so it is left out of values and of returns."""
         log_probs, choices = _log_probs(distribution), self.choices
         corrections = (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
         if self.joint:
             picks = choices.draw(SHARPNESS * log_probs, rng)
-            return outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1, keepdim=True), corrections
-        found = outputs(self.encode(actions))
-        return (found[:, :1] + ((SHARPNESS * log_probs).softmax(1) * found[:, 1:-1]).sum(1, keepdim=True)) / 2, corrections
+            return outputs.expanded(outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1)), corrections
+        return ((SHARPNESS * log_probs).softmax(1) * self.alternatives(outputs, actions)).sum(1), corrections
 
-    def max_kl(self, distribution: Any) -> float:
-        return th.inf
+    def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
+        return self.alternatives(outputs, distribution.mode().long().reshape(-1, len(self.choices.starts)))
 
     def alternatives(self, outputs: Outputs, picks: th.Tensor) -> th.Tensor:
         """(n, logits): ``Q`` with that value chosen, and the other choices as in ``picks``."""
         if self.joint:
-            return outputs.with_each_swapped(self.choices.starts + picks, self.choices.owners)
+            return outputs.expanded(outputs.with_each_swapped(self.choices.starts + picks, self.choices.owners))
         found = outputs(self.encode(picks))
-        return (found[:, :1] + found[:, 1:-1]) / 2
+        return outputs.expanded((found[:, :1] + found[:, 1:]) / 2)
 
     def _losses(self, values: th.Tensor, legal: th.Tensor) -> th.Tensor:
         return (self.choices.maximum(values.masked_fill(~legal, -th.inf)) - values) * legal
 
     def _wanted(
-        self, tables: th.Tensor, probs: th.Tensor, uniform: th.Tensor, targets: Targets, settings: Settings
+        self, tables: th.Tensor, probs: th.Tensor, uniform: th.Tensor, exploring: Exploring, settings: Settings
     ) -> tuple[th.Tensor, th.Tensor, float]:
         """
         The probabilities to move towards, each value's loss plus the level of ``inverse_gap``, and the pull to the policy.
@@ -94,14 +96,18 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / n_choices
         losses, anchor = self._losses(values, uniform > 0), ANCHOR * scatter**0.5
-        if targets.visits is not None:  # what a value loses elsewhere must not keep it from being tried in a state that recurs
-            missed_turns = (choices.total(targets.visits) - 1).clamp(min=0) * uniform * (targets.visits == 0)
+        if (
+            exploring.visits is not None
+        ):  # what a value loses elsewhere must not keep it from being tried in a state that recurs
+            visits = exploring.visits()
+            missed_turns = (choices.total(visits) - 1).clamp(min=0) * uniform * (visits == 0)
             losses = losses / (1 + missed_turns**2)
-        regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * targets.regret + settings.ent_coef) / n_choices
+        share = max(FIRST_REGRET * min(FIRST_STEPS / exploring.experience, 1.0), LAST_REGRET)
+        regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * share + settings.ent_coef) / n_choices
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
         return wanted, losses + level, anchor
 
-    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings) -> LocalModel:
         """
         The outputs are log-probabilities. Within each choice, the cost is their cross-entropy to ``inverse_gap`` of the
         critic's values. Between choices it has the curvature of ``-E Q``, in the same units.
@@ -123,7 +129,7 @@ class CategoricalActions:
         if unit < 1e-30:
             return LocalModel(log_probs, 0 * probs, fisher)
         tables /= unit
-        wanted, gaps, anchor = self._wanted(tables, probs, uniform, targets, settings)
+        wanted, gaps, anchor = self._wanted(tables, probs, uniform, exploring, settings)
         if not self.joint or settings.hessian is None:
             return LocalModel(log_probs, probs - wanted, fisher)
         # The cross-entropy's slopes are those of -E Q and the barrier, each over its own gap

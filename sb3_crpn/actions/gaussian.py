@@ -9,22 +9,24 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.actions.base import LocalModel, Outputs
-from sb3_crpn.exploration import Targets, initial_noise
+from sb3_crpn.actions import noise
+from sb3_crpn.actions.base import Exploring, LocalModel, Outputs
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import flat_size
 
-GAIN = 1.5  # the root mean square that the critic's slope in the action is scaled to
+GAIN = 0.5  # the root mean square that the critic's slope is scaled to, in units of the noise
 MAX_MOVE = 0.2  # of the mean in one step, as a share of half the range
-OUT_OF_BOUNDS = 1.5
-NOISE_PULL = 0.3
-MIN_SPREAD = 0.25  # of the values at the states of a step, in units of all targets' spread
+NOISE_PULL = 1.0
+SMOOTHING = 0.3  # the share of the noise over which values are averaged: they are to be those of the policy that is deployed
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
+MIN_TRACE = 0.5  # of lambda
 
 
 class GaussianActions:
-    """The network takes the action, in units of order 1, and gives its value over the whole horizon and a short one."""
+    """The network takes the action, in units of order 1, and gives its value."""
+
+    heads: tuple[str, ...] = ("changes",)
 
     def __init__(self, policy: ActorCriticPolicy):
         self.units = ActionUnits.of(policy)
@@ -38,8 +40,7 @@ class GaussianActions:
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy) -> Recipe:
-        noise = initial_noise(flat_size(policy.action_space))
-        return Recipe("action_value", dict(target_kl=1.4, averaging=0.98, gae_lambda=0.8), initial_noise=noise)
+        return Recipe("action_value", dict(target_kl=1.0, averaging=0.98, gae_lambda=0.8), initial_noise=noise.INITIAL_NOISE)
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.units.clipped(actions)
@@ -51,64 +52,47 @@ class GaussianActions:
         return distribution.loc + distribution.scale * _normal(distribution.loc, rng)
 
     def state_values(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, ending: float, rng: np.random.Generator
+        self, outputs: Outputs, distribution: Any, actions: th.Tensor, rng: np.random.Generator
     ) -> tuple[th.Tensor, th.Tensor]:
-        """Long traces hold the values to an older policy's. Where episodes end, that is what keeps one critic wary."""
-        values = outputs(self.encode(self.draw(distribution, rng)))
+        """Traces are shortened after an unlikely action, but not cut: long ones offset a single critic's overestimation."""
+        near = distribution.loc + SMOOTHING * distribution.scale * _normal(distribution.loc, rng)
+        values = outputs.expanded(outputs(self.encode(near))[:, 0])
         deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
-        return values, ending + (1 - ending) * (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
+        return values, MIN_TRACE + (1 - MIN_TRACE) * (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
 
-    def max_kl(self, distribution: Any) -> float:
-        """Or high noise would buy steps across much of the range."""
-        return float((MAX_MOVE * self.units.radius / distribution.scale.detach()).square().sum(1).mean()) / 2
+    def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
+        raise ValueError("Continuous actions cannot be listed. Pass those to be valued: model.action_values(obs, actions).")
 
-    def local_model(self, outputs: Outputs, distribution: Any, targets: Targets, settings: Settings) -> LocalModel:
+    def local_model(self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings) -> LocalModel:
         """
-        The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled,
-        and a penalty beyond the bounds, where the critic is flat. The noise's is a pull to its target.
+        The outputs are (n, 2, dimensions): ``mu`` and ``log sigma``. The mean's cost is ``-Q`` near it, scaled, and a penalty
+        beyond the bounds, where the critic is flat. The noise's is a pull to its target.
         """
-        units = self.units
+        units, curved = self.units, settings.hessian is not None
         both = th.stack([(distribution.loc - units.center) / units.radius, (distribution.scale / units.radius).log()], dim=1)
         mean, log_std = both.detach().unbind(1)
-        noise = log_std.exp() * _normal(mean, settings.rng)
+        std, draws, inside = log_std.exp(), _normal(mean, settings.rng), mean.clamp(units.low, units.high)
 
-        def value(actions: th.Tensor) -> th.Tensor:
-            return outputs(actions.clamp(units.low, units.high))[:, 0]
+        def slopes_at(actions: th.Tensor, create_graph: bool = False) -> th.Tensor:
+            cost = -outputs(actions.clamp(units.low, units.high)).sum()
+            return th.autograd.grad(cost, actions, create_graph=create_graph)[0]
 
-        leaf, curved = mean.clone().requires_grad_(), settings.hessian is not None
-        whole, short = -outputs((leaf + targets.smoothing * noise).clamp(units.low, units.high)).sum(0)
-        (downhill,) = th.autograd.grad(whole, leaf, create_graph=curved, retain_graph=True)
-        if targets.lead:
-            downhill = downhill + lead(downhill.detach(), th.autograd.grad(short, leaf, retain_graph=True)[0], targets.lead)
-        steepness = float(downhill.detach().square().sum(1).mean().sqrt())
-        scale, stiffness = GAIN / steepness if steepness else 0.0, OUT_OF_BOUNDS / math.sqrt(self.n_inputs)
-        excess = mean - mean.clamp(units.low, units.high)
-
-        pull, target = (NOISE_PULL, targets.log_std.to(mean)) if targets.log_std is not None and steepness else (0.0, log_std)
-        slopes = [scale * downhill.detach() + stiffness * excess, pull * (log_std - target) - settings.ent_coef]
+        near = (mean + SMOOTHING * std * draws).requires_grad_()
+        slopes = slopes_at(near, create_graph=curved)
+        steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
+        scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
+        if curved and steepness:  # at the noise's own scale, by Stein's lemma
+            up, down = (slopes_at((inside + sign * std * draws).requires_grad_()) for sign in (1, -1))
+            exploring.noise.observe(slopes.detach().abs().mean(0), (draws * (up - down) / (2 * std)).mean(0), exploring.error)
+        pull = NOISE_PULL * (settings.noise == "auto")
+        target = exploring.noise.target(std.mean(0), exploring.search, curved).log()
 
         def curvature(change: th.Tensor) -> th.Tensor:
-            (bend,) = th.autograd.grad(downhill, leaf, change[:, 0], retain_graph=True)
-            return th.stack([scale * bend + stiffness * (excess != 0) * change[:, 0], pull * change[:, 1]], dim=1)
+            (bend,) = th.autograd.grad(slopes, near, change[:, 0], retain_graph=True)
+            return th.stack([scale * bend + stiffness * (mean != inside) * change[:, 0], pull * change[:, 1]], dim=1)
 
-        with th.no_grad():  # a second difference: -tr(Sigma hess Q) / 2, at the noise's own scale
-            plain, up, down = (value(mean - excess + sign * noise) for sign in (0, 1, -1))
-            cost = float((plain - (up + down) / 2).mean()) / _spread(plain)
-        return LocalModel(both, th.stack(slopes, dim=1), curvature, cost if steepness else None)
-
-
-def lead(whole: th.Tensor, short: th.Tensor, share: float) -> th.Tensor:
-    """
-    What to add to the whole horizon's slopes: the short one's direction, which is learned sooner, at ``share`` of their
-    length. That is under 1, so at each state the sum never points against the whole slope, and is zero where that is.
-    """
-    return share * whole.norm(dim=1, keepdim=True) * th.nn.functional.normalize(short, dim=1, eps=1e-20)
-
-
-def _spread(values: th.Tensor) -> float:
-    """From the quartiles, so that states which the policy has left behind do not make all noise look cheap."""
-    low, high = np.percentile(values.cpu().numpy(), [25, 75])
-    return max(float(high - low) / 1.35, MIN_SPREAD)
+        found = [scale * slopes.detach() + stiffness * (mean - inside), pull * (log_std - target) - settings.ent_coef]
+        return LocalModel(both, th.stack(found, dim=1), curvature, float((MAX_MOVE / std).square().sum(1).mean()) / 2)
 
 
 def _normal(like: th.Tensor, rng: np.random.Generator) -> th.Tensor:

@@ -23,13 +23,14 @@ from torch.utils._pytree import tree_map_only
 from sb3_crpn.algorithms.configured import Configured
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
+from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Data
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, portable_kernels, substituting, uncompiled
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.replay import files
-from sb3_crpn.replay.hindsight import Hindsight
+from sb3_crpn.replay.views.hindsight import Hindsight
 from sb3_crpn.replay.writer import Writer
 from sb3_crpn.rollouts import guards
 from sb3_crpn.rollouts.acting import Weights
@@ -154,8 +155,8 @@ class PolicyGradient(Configured):
     def _play(self, env: VecEnv, quota: Quota, weights: Weights, watched: bool) -> Iterator[Step]:
         policy, noise = uncompiled(self.policy), self._collector.noise
         noise.rng, noise.holding, masked = self._rng, Holding(), scaling_of(policy).needs_masks
-        if replay := self._replay():
-            noise.holding = self._parts.exploration.holding(replay)
+        if (replay := self._replay()) and isinstance(critic := self._parts.critic, ActionValueCritic):
+            noise.holding = critic.search.holding(replay)
         if self.act_in_workers:
             return play_in_workers(env, policy, quota, noise, masked, weights)
         return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights, watched)
@@ -249,10 +250,8 @@ class PolicyGradient(Configured):
                 statistics = Statistics()
             else:
                 with portable_kernels(policy):
-                    actor, data = (
-                        self._find_actor(rollout.steps),
-                        Data(rollout, replay, self._normalization(), self._hindsight()),
-                    )
+                    actor = self._find_actor(rollout.steps)
+                    data = Data(rollout.steps, self._normalization(), None if replay else rollout, replay, self._hindsight())
                     statistics = self._update(actor, data, self._settings())
                 self._parts.action_range.widen(actor, rollout.steps)
             self._apply_noise()

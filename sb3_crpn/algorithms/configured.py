@@ -17,7 +17,6 @@ from sb3_crpn.algorithms import recipes, settings
 from sb3_crpn.algorithms.advice import Adviser
 from sb3_crpn.algorithms.checkpoints import Checkpointed
 from sb3_crpn.critics.base import Critic
-from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, uncompiled
 from sb3_crpn.policies.boards import check_board
@@ -41,7 +40,6 @@ class Parts(Part):
     KIND = "parts"
 
     critic: Critic
-    exploration: Exploration = field(default_factory=Exploration, kw_only=True)
     action_range: ActionRange = field(default_factory=ActionRange, kw_only=True)
 
 
@@ -168,8 +166,7 @@ class Configured(Checkpointed):
             changes = recipes.left_open(old, current) | dict(critic=wanted) | changes
             if recipes.choose_critic(current | changes, self.policy)[0] != old.critic:
                 self._recipe = recipes.resolve(current | changes, self.policy)
-                critic = recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe)
-                self._parts.critic, self._parts.exploration = critic, Exploration()
+                self._parts.critic = recipes.CRITICS[self._recipe.critic].critic.build(self.policy, self._recipe)
         current.update(changes)
         self._setup_lr_schedule()
         self._fill_defaults()
@@ -234,8 +231,9 @@ class Configured(Checkpointed):
     def _settings(self) -> Settings:
         """Read afresh for each update, since a callback may have changed them."""
         names = [field.name for field in fields(Settings) if getattr(self, field.name, None) is not None]
-        costly = has_frames(self.observation_space)
-        return Settings(rng=self._rng, costly_products=costly, **{name: self._current(name) for name in names})
+        costly, keeps_noise = has_frames(self.observation_space), "log_std_init" in self.policy_kwargs
+        current = {name: self._current(name) for name in names}
+        return Settings(rng=self._rng, costly_products=costly, keeps_noise=keeps_noise, **current)
 
     def _quota(self, n_steps: int | None) -> Quota:
         episodes = self._current("n_episodes"), self._current("n_hessian_episodes")

@@ -33,7 +33,7 @@ from sb3_crpn.steps.averaging import Averaging
 from sb3_crpn.steps.norms import NORMS, Norm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
-from sb3_crpn.steps.units import SKILLED_UNITS_SHARE, Move
+from sb3_crpn.steps.units import Move
 
 
 @dataclass
@@ -304,26 +304,18 @@ class CRPN(PolicyGradient):
             check_second_derivatives(actor, sample)
 
     def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:
-        parts, rollout = self._parts, data.rollout
-        average = parts.averaging.move_to_latest(actor, rollout.steps, settings)
-        move = Move(actor, rollout.steps, settings)
+        parts = self._parts
+        average = parts.averaging.move_to_latest(actor, data.steps, settings)
+        move = Move(actor, data.steps, settings)
         settings = parts.smoothing.skipping_hessian(settings)
-        parts.critic.observe(data, actor, settings)
-        schedule = parts.critic.schedule(data, actor, settings)
-        if data.replay is not None:
-            respect = 1.0 if "log_std_init" in self.policy_kwargs else schedule.prior_skill
-            parts.exploration.start(actor, rollout.steps, respect)
-            schedule = replace(schedule, novelty=parts.exploration.novelty(rollout, data.replay) * (1 - schedule.prior_skill))
-        fit = parts.critic.fit(data, actor, schedule, settings)
-        signal = parts.critic.local_model(data, actor, fit, parts.exploration, settings)
-        noise_cost = parts.exploration.observe(signal.noise_cost, schedule.warmth)
-        estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, rollout, settings)
+        signal = parts.critic.update(data, actor, settings)
+        estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, data, settings)
         coordinates = parts.norm.coordinates(actor, estimate, settings)
         model, trust = parts.smoothing.model(estimate, coordinates, settings)
-        bounds = parts.rule.bounds(estimate.gradient, coordinates, schedule.kl_limit, signal.spread, move.spent, settings)
+        bounds = parts.rule.bounds(estimate.gradient, coordinates, signal.kl_limit, signal.spread, move.spent, settings)
         settings = settings if trust else replace(settings, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
-        kl = move.take(proposal.step, proposal.kl, bounds.limit, SKILLED_UNITS_SHARE**schedule.prior_skill)
+        kl = move.take(proposal.step, proposal.kl, bounds.limit, signal.units_share, signal.recent)
         if average:
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
         return Statistics(
@@ -332,10 +324,7 @@ class CRPN(PolicyGradient):
             approx_kl=kl,
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
-            noise_cost=noise_cost,
-            novelty=None if data.replay is None else schedule.novelty,
-            learning_rate=None if fit.value_loss is None else schedule.learning_rate,
-            critic=fit,
+            critic=signal.report,
             solve=SolveStatistics.of(proposal, bounds, trust),
             stationary=proposal.stationary,
         )

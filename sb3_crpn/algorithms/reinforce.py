@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.statistics import Statistics, noise_share
-from sb3_crpn.critics.base import CriticFit, Data
+from sb3_crpn.critics.base import Data
 from sb3_crpn.estimators import score
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
@@ -101,10 +101,8 @@ class REINFORCE(PolicyGradient):
         return Recipe("monte_carlo", dict(gamma=GAMMA))
 
     def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:
-        rollout, parts = data.rollout, self._parts
-        move = Move(actor, rollout.steps, settings)
-        signal = parts.critic.local_model(data, actor, CriticFit(), parts.exploration, settings)
-        estimate = score.estimate(actor, signal, rollout, settings)
+        move = Move(actor, data.steps, settings)
+        estimate = score.estimate(actor, self._parts.critic.update(data, actor, settings), data, settings)
         step = -settings.learning_rate * estimate.gradient
         if (kl := move.meter.after(step)) == math.inf:
             raise NumericalError("the step would make the policy non-finite")

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_crpn.critics.base import CriticFit
+from sb3_crpn.critics.base import CriticReport
 from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.norms import Coordinates
@@ -57,10 +57,8 @@ class Statistics:
     gradient_noise_share: float | None = None
     clipped_action_share: float | None = None
     std: float | None = None
-    noise_cost: float | None = None
-    novelty: float | None = None
     update_skipped: int = 0
-    critic: CriticFit | None = None
+    critic: CriticReport | None = None
     solve: SolveStatistics | None = None
     stationary: bool = False
 
@@ -85,5 +83,5 @@ def record(logger: Logger, report: Any) -> None:
     for name, value in ((field.name, getattr(report, field.name)) for field in fields(report)):
         if is_dataclass(value):
             record(logger, value)
-        elif value is not None and name not in ("stationary", "revision"):
+        elif value is not None and name != "stationary":
             logger.record(f"train/{name}", value)

@@ -3,50 +3,55 @@
 import copy
 import math
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.utils import explained_variance
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.critics import fitting
-from sb3_crpn.critics.base import CriticFit, Data, Signal
-from sb3_crpn.critics.fitting import Examples
+from sb3_crpn.actions.base import Exploring
+from sb3_crpn.actions.noise import NewtonNoise
+from sb3_crpn.critics import fitting, scale, targets
+from sb3_crpn.critics.base import CriticReport, Data, Signal
+from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.outliers import RewardLimit
 from sb3_crpn.critics.q_network import QNetwork
-from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler
+from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler, Seen
+from sb3_crpn.critics.schedule import Schedule
 from sb3_crpn.critics.soap import Soap
-from sb3_crpn.critics.value_network import SCALE_RATE, fit_values, generalized_advantages, rescale_head
-from sb3_crpn.exploration import NOVELTY, Exploration
+from sb3_crpn.critics.value_network import fit_values, generalized_advantages
+from sb3_crpn.exploration.search import Search
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
-from sb3_crpn.policies.moments import Moments
+from sb3_crpn.policies.scaling import ActionUnits
 from sb3_crpn.policies.shapes import flat_size, has_frames
-from sb3_crpn.replay.changes import outdated_before
-from sb3_crpn.replay.store import Summary
-from sb3_crpn.rollouts.batch import map_obs
+from sb3_crpn.replay.store import Segments
+from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.rollout import Buffer
-from sb3_crpn.schedule import UpdateSchedule
 
 MAX_FEATURES = 2**16
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
 ROUND = 8192  # samples between fresh targets
 PASSES = 2  # over each round's examples
-LEVEL_ROWS, LEVEL_RATE = 1024, 0.5
+PROBED_ROWS = 1024
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
-WARM_UP_STEPS = 4096
-MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
-CLEAR_SHARE = 1 / 3  # of the targets' variance, explained
-ERROR_MOVE = 0.04  # in one update
+ERROR_MOVE = 0.1  # in one update
 FINAL_RATE = 0.5  # of the learning rate, at the end of each update
-COST_HORIZON = 50  # the steps over which the noise's cost adds up, where it ends no episode
+SKILLED_UNITS_SHARE = 1e-6  # of the move of the policy's statistics, under full prior skill
+FOCUS_STEPS, FOCUS_EPISODES = 1024, 8  # the least that shows where the policy now plays
+
+
+class Latest(NamedTuple):
+    """The ids of the first step that has not been fitted yet, and of the first that shows where the policy now plays."""
+
+    new: int
+    recent: int
 
 
 def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
@@ -78,7 +83,8 @@ class ActionValueCritic(Part):
     :param action_model: A key of ``ACTION_MODELS``
     :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
     :param experience: The steps that it has been shown, whether or not the replay still has them
-    :param error: A running median of its squared error in standardized units. A sudden rise is news, not noise.
+    :param error: A running median of its squared error on steps that it has not been fitted to, in standardized units
+    :param value_range: What the rewards so far allow. An estimate beyond it is an error, which is not passed on.
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
@@ -89,7 +95,10 @@ class ActionValueCritic(Part):
     reward_limit: RewardLimit = field(default_factory=RewardLimit)
     prior_skill: float = 0.0
     experience: int = 0
-    error: float = 1.0
+    error: float = 0.0
+    value_range: tuple[float, float] = (math.inf, -math.inf)
+    noise: NewtonNoise = field(default_factory=NewtonNoise)
+    search: Search = field(default_factory=Search)
 
     def __post_init__(self, action_model: str) -> None:
         self._action_model = action_model
@@ -120,152 +129,118 @@ class ActionValueCritic(Part):
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
         actions = ACTION_MODELS[str(recipe.action_model)](policy)
         extractor = _extractor_like(policy) if recipe.critic_extractor else None
-        sizes = recipe.critic_layers, actions.n_inputs, actions.n_outputs
-        network = QNetwork(policy.observation_space, extractor, *sizes, policy.normalize_images).to(policy.device)
+        network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions, policy.normalize_images)
+        network.to(policy.device)
         return cls(str(recipe.action_model), network, Soap(network, one_hot=[network.first] * network.looks_up))
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         return generalized_advantages(buffer, policy, self.reward_limit, settings)
 
-    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
-        rollout, replay, network = data.rollout, data.replay, self.network
+    def update(self, data: Data, actor: Actor, settings: Settings) -> Signal:
+        """It needs the replay, whose last steps are the new ones, and no rollout."""
+        replay = data.replay
         assert replay is not None
-        if not self.experience:
-            self.prior_skill = _skill(actor, data)
-        self.experience += len(rollout.rewards)
-        new = replay.at(ids := replay.latest(len(rollout.rewards)))
+        new = replay.latest(len(data.steps))
         if data.hindsight is not None:
-            data.hindsight.check(ids)
-        earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(new.rewards)
-        if (start := outdated_before(replay, len(new.rewards))) is not None:
-            replay.outdate(start)
-            self.experience, self.error, self.reward_limit = replay.summary().size, 1.0, RewardLimit().after(new.rewards)
-        # What has set the values' scale may be gone: old rewards, extreme ones, or novelty alone
-        if start is not None or self.reward_limit.has_fallen_from(earlier) or self.reward_limit.largest > earlier.largest == 0:
-            for moments in network.scales():
-                moments.forget()
-        if settings.normalize_observations or network.extractor is None:
-            network.observe(new.obs)
-        for standardizer in network.observations.by_key().values():
-            standardizer.move(standardizer.units(), share=1.0)
+            data.hindsight.check(new)
+        if not self.experience:
+            self._meet(actor, data.steps, settings)
+        self.experience += len(new)
+        self.reward_limit = self.reward_limit.after(replay.outcomes(new)[0])
+        sampler = ReplaySampler(data, self.network, ACTION_MODELS[self._action_model](actor.policy), actor, settings.rng)
+        recent = replay.recent_steps(FOCUS_STEPS, FOCUS_EPISODES)
+        recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
+        if settings.normalize_observations or self.network.extractor is None:
+            self.network.observe(replay.observations(new), recent_obs)
 
-    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
-        replay, skill = data.replay, self.prior_skill
-        assert replay is not None
-        # A young critic's errors last for many updates, so the more there is to lose, the slower the start
-        progress = (replay.end - replay.first) / min(WARM_UP_STEPS * 10**skill, replay.capacity)
-        warmth = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
-        youth = min(MATURE_STEPS / self.experience, 1.0) ** 0.5
-        limit = math.inf
+        schedule = Schedule.of(
+            replay.end - replay.first, replay.capacity, self.experience, self.prior_skill, self.error, settings
+        )
+        self.search = self.search.after(replay, new, schedule.warm_up * (1 - self.prior_skill))
+        loss = self._fit(sampler, schedule, Latest(new[0], recent[0]), min(len(new), MAX_NEW_STEPS), settings)
+
+        states = sampler.states()
+        exploring = Exploring(self.experience, self.error**0.5, self.search.weight, self.noise, states.visits)
+        local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings)
+        kl_limit = math.inf
         if settings.target_kl is not None:
-            sample = data.rollout.steps[:64]
-            with th.no_grad():
-                longest = ACTION_MODELS[self._action_model](actor.policy).max_kl(
-                    actor.distribution(sample.obs, sample.actions)
-                )
-            # A step that ends episodes also cuts short the data that would correct it
-            share = youth * (1 - replay.summary().ending / 2)
-            limit = min(settings.target_kl * share * warmth, longest * warmth**skill)
-        rate = settings.learning_rate * self._signal_share() * youth
-        return UpdateSchedule(settings.gamma, limit, rate, warmth, skill)
-
-    def _signal_share(self) -> float:
-        """Under 1 where the targets are mostly noise. The fit then slows and heeds age less, and so averages more."""
-        return min(max((1 - self.error) / CLEAR_SHARE, (WARM_UP_STEPS / self.experience) ** 2, 0.1), 1.0)
-
-    def _typical_gain(self, steps: Summary) -> float:
-        """About the rewards' mean distance from their mean, which for a rare prize is what it brings in a step."""
-        if steps.reward_variance <= (1e-6 * steps.mean_reward) ** 2:
-            return abs(steps.mean_reward) / 100 or 1.0
-        return steps.reward_variance / max(min(self.reward_limit.largest, self.reward_limit.limit), steps.reward_variance**0.5)
-
-    def _sampler(self, data: Data, actor: Actor, settings: Settings) -> ReplaySampler:
-        return ReplaySampler(data, self.network, ACTION_MODELS[self._action_model](actor.policy), actor, settings.rng)
-
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
-        rollout, sampler, error = data.rollout, self._sampler(data, actor, settings), 0.0
-        n_samples = settings.n_critic_updates * min(len(rollout.rewards), MAX_NEW_STEPS)
-        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), settings.batch_size))
-        per_round = max(n_samples // n_rounds, settings.batch_size)
-        n_batches, n_examples = round(per_round / settings.batch_size), max(per_round // PASSES, settings.batch_size)
-        rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
-        reward_limit = self.reward_limit.limit
-        bonus = schedule.novelty * self._typical_gain(sampler.replay.summary(reward_limit))
-        # While rewards say little, a prize that was seen once must not be outvoted by the present
-        heed_age = self._signal_share() * (1 - schedule.novelty / NOVELTY)
-        with portable_kernels(self.network):
-            for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                examples, steps, reach = sampler.examples(n_examples, schedule.gamma, settings.gae_lambda, reward_limit, bonus)
-                order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
-                rows = th.as_tensor(order, device=reach.device)
-                examples.inputs[:, 0] *= heed_age
-                self._move_level(examples, reach, rows[:LEVEL_ROWS], sampler.ending)
-                error = self._fit_round(examples, rows, own_rates)
-        self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
-        obs, values = sampler.state_values()
-        fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
-        return CriticFit(error, explained_variance(rollout.values.astype(float), rollout.returns.astype(float)))
+            kl_limit = min(settings.target_kl * schedule.kl_share, local.max_kl * schedule.warm_up**self.prior_skill)
+        return Signal(
+            states.steps,
+            self.error**0.5 * float(self.network.values.std),
+            kl_limit,
+            CriticReport(schedule.learning_rate, loss, 1 - self.error, self.search.weight),
+            local,
+            SKILLED_UNITS_SHARE**self.prior_skill,
+            data.normalization.to_policy(recent_obs),
+        )
 
     @th.no_grad()
-    def _move_level(self, examples: Examples, reach: th.Tensor, rows: th.Tensor, ending: float) -> None:
+    def _meet(self, actor: Actor, steps: Batch, settings: Settings) -> None:
+        """The skill is ``D / (1 + D)``, where D is the mean KL divergence between the policy at one state and at another."""
+        steps = next(steps.chunks())
+        others = map_obs(lambda x: x.roll(len(x) // 3, 0), steps.obs)
+        own, other = (actor.distribution(obs, steps.actions) for obs in (steps.obs, others))
+        self.prior_skill = 1 - 1 / (1 + max(float(divergence(own, other)) / len(steps), 0.0))
+        if isinstance(own, th.distributions.Normal) and (respect := 1.0 if settings.keeps_noise else self.prior_skill):
+            self.noise.max_noise = (own.scale / ActionUnits.of(actor.policy).radius).mean(0) ** respect
+
+    def _fit(self, sampler: ReplaySampler, schedule: Schedule, latest: Latest, n_new: int, settings: Settings) -> float:
+        """In rounds, each with fresh targets. Gives the last one's mean squared error."""
+        n_samples, size = settings.n_critic_updates * n_new, settings.batch_size
+        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), size))
+        per_round = max(n_samples // n_rounds, size)
+        n_batches, loss = round(per_round / size), 0.0
+        rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
+        with portable_kernels(self.network):
+            for own_rates in rates.reshape(n_rounds, n_batches).tolist():
+                segments = sampler.segments(max(per_round // PASSES, size))
+                if found := self._examples(sampler, segments, settings.gamma, schedule.gae_lambda, latest):
+                    examples, steps = found
+                    order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
+                    loss = fitting.fit(self.network, self.optimizer, examples, sampler.tensor(order), own_rates)
+                latest = latest._replace(new=sampler.replay.end)
+        obs, values = sampler.state_values()
+        fit_values(sampler.actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
+        return loss
+
+    def _rewards(self, sampler: ReplaySampler, segments: Segments, seen: Seen) -> np.ndarray:
+        """With wild ones clipped, and with the search's bonus."""
+        limit = self.reward_limit
+        rewards = limit.clip(segments.rewards)
+        if self.search.weight:
+            bonus = self.search.bonus(sampler.replay.summary(limit.bounds), min(limit.largest, limit.limit))
+            rewards += bonus * segments.goes_on * sampler.novelty(seen)
+        return rewards
+
+    @th.no_grad()
+    def _examples(
+        self, sampler: ReplaySampler, segments: Segments, gamma: float, gae_lambda: float, latest: Latest
+    ) -> tuple[Examples, np.ndarray] | None:
         """
-        Move all values, and so the returns, towards the level at which the mean error is zero (after Naik et al., 2024).
-        Left to the fit, it would creep in over hundreds of rounds, and drown the differences between actions.
-        Choices have an output of their own for it, so theirs is only set once.
+        And the places of the steps among their rows, unless all returns have been equal so far. The values' level and unit
+        follow the returns first, and the error on new steps is measured.
         """
-        moments, (sample,) = self.network.values, examples.minibatches(rows, 1)
-        if moments.count and self.network.short_head is None:
-            return
-        errors, share = sample.returns.ravel() - moments.mean, 1.0
-        if moments.count:
-            outputs = self.network.at(sample.states, sample.inputs[:, :1])(sample.inputs[:, 1:])
-            errors, share = errors - moments.std * outputs.gather(1, sample.columns).mean(1), LEVEL_RATE * (1 - ending)
-        shift = share * errors.mean() / (1 - reach[rows].mean()).clamp(min=1e-3)
-        moments.mean += shift
-        examples.returns.add_(reach * shift)
-        if self.network.short_head is None:
-            examples.extras[:, 0] += shift
+        network, values = self.network, self.network.values
+        seen, steps = sampler.look_at(segments), np.flatnonzero(segments.is_step)
+        segments = segments._replace(rewards=self._rewards(sampler, segments, seen))
+        self.value_range = targets.value_range(self.value_range, segments.rewards[steps], segments.terminated[steps], gamma)
+        found = sampler.returns(segments, seen, gamma, gae_lambda, self.value_range)
+        # While rewards are sparse the age is hidden, so that a prize that was seen once still counts
+        heed_age = 1 - self.search.need
 
-    def _fit_round(self, examples: Examples, order: th.Tensor, rates: list[float]) -> float:
-        """The values' scale follows the returns, which are then fitted in standardized units."""
-        network, moments = self.network, self.network.values
-        _follow_scale(network.head, moments, examples.returns[order, 0])
-        if moments.std == 0:
-            return 0.0
-        examples.returns.sub_(moments.mean).div_(moments.std)
-        if network.short_head is not None:
-            _follow_scale(network.short_head, network.short_values, examples.extras[order, -1])
-        last = network.scales()[-1]
-        examples.extras[:, -1].sub_(last.mean).div_(float(last.std) or 1.0)
-        return fitting.fit(network, self.optimizer, examples, order, rates)
-
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
-        sampler = self._sampler(data, actor, settings)
-        steps, distribution, outputs, visits = sampler.states()
-        targets = exploration.targets(self.experience, settings)
-        targets = targets._replace(lead=targets.lead * (1 - sampler.ending), visits=visits)
-        local = sampler.actions.local_model(outputs, distribution, targets, settings)
-        if self.network.values.std == 0:  # it has been fitted to nothing yet
-            local = local._replace(slopes=0 * local.slopes, curvature=th.zeros_like, noise_cost=None)
-        # Noise is paid for at every step, but not beyond an episode's end
-        horizon = 1 / max(1 - settings.gamma, sampler.replay.summary().termination_rate / 10, 1e-3)
-        # An episode that it ends early still teaches in hindsight
-        horizon = min(horizon, COST_HORIZON + sampler.ending * (1 - sampler.relabelled_share) * horizon)
-        cost = None if local.noise_cost is None else local.noise_cost * horizon
-        return Signal(steps, float(data.rollout.steps.weights.std()), local, cost)
-
-
-def _follow_scale(head: th.nn.Linear, moments: Moments, returns: th.Tensor) -> None:
-    if moments.count and moments.std > 0:
-        rescale_head(head, moments, returns)
-    else:
-        moments.update(returns, SCALE_RATE)
-
-
-@th.no_grad()
-def _skill(actor: Actor, data: Data) -> float:
-    """``D / (1 + D)``, where D is the mean KL divergence between the policy at one state and at another. A new one has 0."""
-    steps = next(data.rollout.steps.chunks())
-    others = map_obs(lambda x: x.roll(len(x) // 3, 0), steps.obs)
-    between = float(divergence(*(actor.distribution(obs, steps.actions) for obs in (steps.obs, others)))) / len(steps)
-    return 1 - 1 / (1 + max(between, 0.0))
+        if values.count and values.std:
+            examples = sampler.examples(segments, seen, found, heed_age)
+            rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
+            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
+            shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
+            if len(new := steps[segments.ids[steps] >= latest.new][:PROBED_ROWS]) > 1:
+                error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
+                self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
+        else:
+            shift = (found.returns - found.state_values)[steps].mean() / max(1 - found.reach[steps].mean(), 1e-3)
+        shift = float(np.clip(float(values.mean) + shift, *self.value_range)) - float(values.mean)
+        values.mean += shift
+        found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
+        scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= latest.recent]])
+        return (sampler.examples(segments, seen, found, heed_age), steps) if values.std else None

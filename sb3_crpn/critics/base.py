@@ -1,5 +1,6 @@
 """What a critic does."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -7,57 +8,62 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions.base import LocalModel
-from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.replay.hindsight import Hindsight
 from sb3_crpn.replay.store import Store
+from sb3_crpn.replay.views.hindsight import Hindsight
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.normalization import Normalization
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
-from sb3_crpn.schedule import UpdateSchedule
 
 
 class Data(NamedTuple):
-    """What an update learns from. The replay holds the rollout's steps already."""
+    """
+    What an update learns from: a rollout, or else a replay.
 
-    rollout: Rollout
-    replay: Store | None
+    :param steps: The new ones, as the policy sees them. The size of the update is measured on them.
+    """
+
+    steps: Batch
     normalization: Normalization
+    rollout: Rollout | None = None
+    replay: Store | None = None
     hindsight: Hindsight | None = None
 
 
 @dataclass(frozen=True)
-class CriticFit:
-    """
-    The two numbers are logged under their names.
+class CriticReport:
+    """Each number is logged under its name."""
 
-    :param revision: What the fit adds to each of the rollout's advantages, if anything
-    """
-
+    learning_rate: float | None = None
     value_loss: float | None = None
     explained_variance: float | None = None
-    revision: np.ndarray | None = None
+    novelty: float | None = None
 
 
 @dataclass(frozen=True)
 class Signal:
     """
-    A critic's model of the cost near the policy.
+    A critic's model of the cost near the policy, and how far it can be trusted.
 
     :param steps: Where the policy is to be differentiated, with a weight for each step unless there is a ``local`` model
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
-    :param noise_cost: What the exploration noise takes from a state's value, where that is measured
+    :param kl_limit: Infinite if alpha is fixed
+    :param units_share: Of the move of the policy's statistics, which could undo a policy that was trained elsewhere
+    :param recent: Observations from where the policy now plays, for its statistics to keep to
     """
 
     steps: Batch
     spread: float
+    kl_limit: float = math.inf
+    report: CriticReport | None = None
     local: LocalModel | None = None
-    noise_cost: float | None = None
+    units_share: float = 1.0
+    recent: Any = None
 
 
 class Critic(Protocol):
-    """A ``Part`` that judges steps. An update calls the last four methods in order, and only two of them change its state."""
+    """A ``Part`` that judges steps."""
 
     KEEPS_REPLAY: ClassVar[bool]
 
@@ -72,14 +78,5 @@ class Critic(Protocol):
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         """Values and advantages in time order, which fill the buffer for callbacks to see. No state changes."""
 
-    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
-        """Bring its statistics up to date."""
-
-    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
-        """For this update."""
-
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
-        """Train its networks."""
-
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
-        """Of the cost."""
+    def update(self, data: Data, actor: Actor, settings: Settings) -> Signal:
+        """Learn from the data."""

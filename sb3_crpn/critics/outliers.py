@@ -20,6 +20,7 @@ class RewardLimit(Part):
     Rewards count in full, unless they are wild. Then the first is believed up to a thousand times the confirmed size,
     and each further one allows ten times more. The replay keeps the true rewards, so belief also reaches back.
 
+    :param center: The median of the first rewards. A reward's size is its distance from that, so an offset changes nothing.
     :param sizes: Of the largest rewards so far, ascending
     :param times: How many ``steps`` had been seen with each
     """
@@ -29,6 +30,7 @@ class RewardLimit(Part):
     sizes: list[float] = field(default_factory=list)
     times: list[int] = field(default_factory=list)
     steps: int = 0
+    center: float = 0.0
 
     @property
     def largest(self) -> float:
@@ -44,14 +46,18 @@ class RewardLimit(Part):
         return max(DOUBTED * confirmed, *(size for size in self.sizes if size <= believable))
 
     def after(self, rewards: np.ndarray) -> "RewardLimit":
-        steps, largest = self.steps + len(rewards), np.sort(np.abs(rewards))[-SIGHTINGS:].tolist()
+        center = self.center if self.steps or self.sizes else float(np.median(rewards))
+        steps, largest = self.steps + len(rewards), np.sort(np.abs(rewards.astype(float) - center))[-SIGHTINGS:].tolist()
         kept = sorted([*zip(self.sizes, self.times, strict=True), *((size, steps) for size in largest if size)])[-SIGHTINGS:]
-        return RewardLimit([size for size, _ in kept], [time for _, time in kept], steps)
+        return RewardLimit([size for size, _ in kept], [time for _, time in kept], steps, center)
 
     def has_fallen_from(self, earlier: "RewardLimit") -> bool:
         """Whether rewards that a critic has learned from are now doubted, and so large that they have set its scale."""
         return min(earlier.limit, earlier.largest) > WILD / DOUBTED * self.limit
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.center - self.limit, self.center + self.limit
+
     def clip(self, rewards: np.ndarray) -> np.ndarray:
-        limit = self.limit
-        return rewards.astype(float).clip(-limit, limit)
+        return rewards.astype(float).clip(*self.bounds)

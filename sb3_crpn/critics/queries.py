@@ -7,7 +7,6 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions.base import ActionModel
-from sb3_crpn.actions.categorical import CategoricalActions
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.policies.distributions import checked_masks, distribution_of
 from sb3_crpn.replay.buffer import checked
@@ -35,12 +34,10 @@ def action_values(
         if not vectorized and np.ndim(actions) > len(space.shape or ()):
             count, vectorized = len(actions), True
         actions = to_tensor(checked("action_values", "action", actions, space, count).reshape(count, -1), policy.device)
-        values = outputs(model.encode(actions)).gather(1, model.columns(actions)).mean(1)
-    elif isinstance(model, CategoricalActions):
-        masks = None if masks is None else to_tensor(checked_masks(masks, space, count), policy.device)
-        values = model.alternatives(outputs, distribution_of(policy, obs, masks=masks).mode().long().reshape(count, -1))
+        values = outputs.expanded(outputs(model.encode(actions)).gather(1, model.columns(actions)).mean(1))
     else:
-        raise ValueError("Continuous actions cannot be listed. Pass those to be valued: model.action_values(obs, actions).")
+        masks = None if masks is None else to_tensor(checked_masks(masks, space, count), policy.device)
+        values = model.listed_values(outputs, distribution_of(policy, obs, masks=masks))
     found = float(network.values.mean) + float(network.values.std * (network.values.count > 0)) * values.cpu().double().numpy()
     if actions is None and masks is not None:
         found[~masks.cpu().numpy()] = -np.inf

@@ -1,5 +1,6 @@
 """Drawing from the replay, and asking the policy and the critic what they make of those steps now."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,38 +8,62 @@ import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_crpn.actions.base import ActionModel, Outputs
-from sb3_crpn.critics import targets
+from sb3_crpn.critics import heads, targets
 from sb3_crpn.critics.base import Data
-from sb3_crpn.critics.fitting import Examples
+from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
+from sb3_crpn.exploration.search import novelty
+from sb3_crpn.exploration.visits import choice_counts
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.scaling import rescale, scaling_of
-from sb3_crpn.policies.shapes import flat_size
+from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.shapes import choice_sizes, flat_size
 from sb3_crpn.replay.buffer import as_masks
 from sb3_crpn.replay.ring import Rows
-from sb3_crpn.replay.visits import choice_counts
+from sb3_crpn.replay.store import Segments
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 
 SEGMENT = 16  # steps that one return may look ahead
-SHORT_GAMMA = 0.95
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
 N_REFERENCES = 256
-RECENT_STEPS = 2048
-RECENT_SHARE = 1 / 3
-CANDIDATES = 3  # for each step that is relabelled
-HINDSIGHT_SHARE = 0.75
-HINDSIGHT_SEGMENT = 4  # the actions that follow were meant for another goal
+RECENT_STEPS = 1024
+RECENT_SHARE = 0.5
 
 
-class _Seen(NamedTuple):
-    """The values are (n, horizons), in the rewards' units."""
+class Seen(NamedTuple):
+    """
+    What the policy and the critic make of some rows.
+
+    :param values: Of the states, standardized
+    :param corrections: The factors of lambda
+    """
 
     states: Any
     actions: th.Tensor
     values: th.Tensor
     corrections: th.Tensor
+
+
+class Returns(NamedTuple):
+    """
+    For each row of some segments, in the rewards' units.
+
+    :param reach: How far each return moves with a constant in all values
+    """
+
+    returns: np.ndarray
+    reach: np.ndarray
+    state_values: np.ndarray
+
+
+class States(NamedTuple):
+    """Where the policy is to be improved: states with new actions, and the policy's distribution and the critic there."""
+
+    steps: Batch
+    distribution: Any
+    outputs: Outputs
+    visits: Callable[[], th.Tensor]
 
 
 class ReplaySampler:
@@ -47,140 +72,130 @@ class ReplaySampler:
     def __init__(self, data: Data, network: QNetwork, actions: ActionModel, actor: Actor, rng: np.random.Generator):
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
-        self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.rollout.rewards))
-        self.masked = scaling_of(actor.policy).needs_masks
-        self.hindsight, self.relabelled_share = data.hindsight, 0.0 if data.hindsight is None else HINDSIGHT_SHARE
-        self.ending = self.replay.summary().ending
+        self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.steps))
+        self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
         self.block = min(BLOCK, max(MAX_NUMBERS // max(flat_size(network.space), actions.n_outputs), 2))
-        self.n_states = min(N_STATES, self.block, max(4 * self.replay.summary().size, 64))
+        self.n_states = min(N_STATES, self.block, max(4 * self.replay.size(), 64))
 
-    def _tensor(self, arrays: Any) -> Any:
+    def tensor(self, arrays: Any) -> Any:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
 
+    def _draw(self, count: int) -> np.ndarray:
+        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
+
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
-        """``goals`` are those of ``Hindsight``, or negative for a row's own."""
         rows = self.replay.at(ids)
+        if self.masked and rows.masks is None:
+            rows = rows._replace(masks=np.zeros((len(ids), sum(choice_sizes(self.replay.action_space))), dtype=bool))
         return rows if self.hindsight is None else rows._replace(obs=self.hindsight.relabelled(rows.obs, goals))
 
     def _both_views(self, obs: Any) -> tuple[PyTorchObs, PyTorchObs]:
         """The policy's, and the critic's."""
-        own, seen = self._tensor(obs), self.normalization.to_policy(obs)
-        return own if seen is obs else self._tensor(seen), self.network.prepare(own)
-
-    def _masks(self, rows: Rows) -> np.ndarray:
-        return np.zeros((len(rows.gaps), self.actions.n_outputs - 2), dtype=bool) if rows.masks is None else rows.masks
+        own, seen = self.tensor(obs), self.normalization.to_policy(obs)
+        return own if seen is obs else self.tensor(seen), self.network.prepare(own)
 
     def _distribution(self, obs: PyTorchObs, actions: th.Tensor, masks: th.Tensor | None) -> Any:
         return self.actor.distribution(obs, actions if self.replay.action_space.shape else actions[:, 0], masks)
 
     @th.no_grad()
-    def _look_at(self, rows: Rows) -> _Seen:
+    def _look_at(self, rows: Rows) -> Seen:
         """
         Where a step's mask is not known, its action is the only one that is known to be legal. Where there is no action
         either, the state's own fitted value stands in, so that no illegal action counts.
         """
-        masks, scales = None, self.network.scales()
-        (obs, states), actions = self._both_views(rows.obs), self._tensor(rows.actions).float()
-        if self.masked:
-            known = np.any(self._masks(rows), axis=1)
-            masks = self._tensor(np.where(known[:, None], self._masks(rows), as_masks(self.replay.action_space, rows.actions)))
+        (obs, states), actions, masks = self._both_views(rows.obs), self.tensor(rows.actions).float(), None
+        if self.masked and rows.masks is not None:
+            known = np.asarray(rows.masks.any(1))
+            masks = self.tensor(np.where(known[:, None], rows.masks, as_masks(self.replay.action_space, rows.actions)))
         outputs, distribution = self.network.at(states), self._distribution(obs, actions, masks)
-        values, corrections = self.actions.state_values(outputs, distribution, actions, self.ending, self.rng)
-        if self.masked and (unknown := ~known & (rows.gaps == 0)).any():
-            values = th.where(self._tensor(unknown[:, None]), outputs(self.actions.encode(actions))[:, -1:], values)
-        # An untrained network adds nothing
-        columns = [rescale(own.mean, own.std * (own.count > 0), each) for own, each in zip(scales, values.T, strict=True)]
-        return _Seen(states, actions, th.stack(columns, 1), corrections)
+        values, corrections = self.actions.state_values(outputs, distribution, actions, self.rng)
+        if masks is not None and (unknown := ~known & (rows.gaps == 0)).any():
+            fitted = outputs.heads(self.actions.encode(actions), "state_value")["state_value"][:, 0]
+            values = th.where(self.tensor(unknown), outputs.expanded(fitted), values)
+        return Seen(states, actions, values, corrections)
 
-    def _draw(self, count: int) -> np.ndarray:
-        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
+    def _in_reward_units(self, values: th.Tensor) -> np.ndarray:
+        """An untrained network adds nothing."""
+        scale = self.network.values
+        return float(scale.mean) + float(scale.std) * bool(scale.count) * values.cpu().numpy().astype(float)
 
     def state_values(self) -> tuple[PyTorchObs, np.ndarray]:
         """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
-        rows = self.replay.at(self._draw(self.n_states // 2))
-        obs = self._tensor(self.normalization.to_policy(rows.obs))
-        return obs, self._look_at(rows).values[:, 0].cpu().numpy() / self.normalization.reward_unit
+        ids = self._draw(self.n_states // 2)
+        rows = self._rows(ids, np.full(len(ids), -1))
+        values = self._in_reward_units(self._look_at(rows).values) / self.normalization.reward_unit
+        return self.tensor(self.normalization.to_policy(rows.obs)), values
 
-    def states(self) -> tuple[Batch, Any, Outputs, th.Tensor | None]:
-        """
-        Some states with new actions, the policy's distribution and the critic there, and what was chosen there before.
-        Where a mask is not known, the policy is taught to rank all actions.
-        """
-        ids = self._draw(self.n_states)
-        goals = np.full(len(ids), -1)
-        if self.hindsight is not None and (chosen := self.rng.random(len(ids)) < self.relabelled_share).any():
-            ids[chosen] = self.hindsight.eventful(self._draw(CANDIDATES * len(ids)), int(chosen.sum()), self.rng)
+    def states(self) -> States:
+        """Where a mask is not known, the policy is taught to rank all actions."""
+        ids, goals = self._draw(self.n_states), np.full(self.n_states, -1)
+        if self.hindsight is not None and (chosen := self.rng.random(len(ids)) < self.hindsight.share).any():
+            ids[chosen] = self.hindsight.eventful(self._draw, int(chosen.sum()), self.rng)
             goals[chosen] = self.hindsight.later_goals(ids[chosen], self.rng)
         rows, masks = self._rows(ids, goals), None
-        if self.masked:
-            masks = self._tensor(self._masks(rows) | ~self._masks(rows).any(1, keepdims=True))
+        if self.masked and rows.masks is not None:
+            masks = self.tensor(rows.masks | ~rows.masks.any(1, keepdims=True))
         obs, states = self._both_views(rows.obs)
-        distribution, at_states = self._distribution(obs, self._tensor(rows.actions).float(), masks), self.network.at(states)
+        distribution = self._distribution(obs, self.tensor(rows.actions).float(), masks)
         with th.no_grad():
             drawn = self.actions.draw(distribution, self.rng)
-        steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
-        has_choices = self.actions.n_outputs > 1
-        visits = self._tensor(choice_counts(self.replay, ids) * (goals < 0)[:, None]).float() if has_choices else None
-        return steps, distribution, at_states, visits
 
-    def _runs(self, count: int) -> list[np.ndarray]:
-        """About ``count`` steps in runs. Each row's id and goal, whether it is a step, its reward and termination."""
-        n_relabelled = int(self.relabelled_share * count)
-        ids, is_step = self.replay.segments(self._draw(count - n_relabelled), SEGMENT, self.rng)
-        played = [ids, np.full(len(ids), -1), is_step, *self.replay.outcomes(ids)]
+        def visits() -> th.Tensor:
+            return self.tensor(choice_counts(self.replay, ids) * (goals < 0)[:, None]).float()
+
+        steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
+        return States(steps, distribution, self.network.at(states), visits)
+
+    def segments(self, count: int) -> Segments:
+        """Of about ``count`` steps in all."""
+        n_relabelled = 0 if self.hindsight is None else int(self.hindsight.share * count)
+        played = self.replay.segments(self._draw(count - n_relabelled), SEGMENT, self.rng)
         if self.hindsight is None or not n_relabelled:
             return played
-        drawn = self.hindsight.eventful(self._draw(CANDIDATES * count), n_relabelled, self.rng)
-        ids, is_step = self.replay.segments(drawn, HINDSIGHT_SEGMENT, self.rng, past_terminations=True)
-        starts = np.append(True, ~is_step[:-1])
-        goals = self.hindsight.later_goals(ids[starts], self.rng)[starts.cumsum() - 1]
-        rewards, terminated = self.replay.outcomes(ids)
-        rewards[is_step], terminated[is_step] = self.hindsight.outcomes(ids[is_step], goals[is_step])
-        return [np.append(*pair) for pair in zip(played, [ids, goals, is_step, rewards, terminated], strict=True)]
+        relabelled = self.hindsight.segments(self._draw, n_relabelled, self.rng)
+        return Segments._make(map(np.append, played, relabelled))
 
-    @th.no_grad()
-    def examples(
-        self, count: int, gamma: float, gae_lambda: float, reward_limit: float, bonus: float = 0.0
-    ) -> tuple[Examples, np.ndarray, th.Tensor]:
-        """
-        About ``count`` steps, the places of those among the rows, and how far each return moves with a constant in all values.
-        The returns are in the rewards' units, as is the last of the extras: a choice's state's value, or else the short
-        horizon's return. A step is paid ``bonus`` times the novelty of where it leads.
-        """
-        replay, network, rng = self.replay, self.network, self.rng
-        ids, goals, is_step, rewards, terminated = self._runs(count)
-        parts = np.array_split(np.arange(len(ids)), max(round(len(ids) / self.block), 1))
-        blocks = [self._look_at(self._rows(ids[part], goals[part])) for part in parts]
-        seen = _Seen(*(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True)))
-        goes_on = is_step & ~terminated
-        values, corrections = (each.cpu().numpy().astype(float) for each in (seen.values, seen.corrections))
-        rewards = rewards.astype(float).clip(-reward_limit, reward_limit)
-        if bonus:
-            narrow = network.extractor is None and not network.looks_up and self.width <= network.layers[0]
-            points = seen.states if narrow else network.at(seen.states).sums
-            rarity = targets.novelty(points, points[self._tensor(rng.integers(len(ids), size=N_REFERENCES))])
-            rewards += bonus * goes_on * np.roll(rarity.cpu().numpy(), -1)
-        traces = gamma * goes_on, gae_lambda * corrections * is_step
-        returns = self._tensor(targets.lambda_returns(rewards, values[:, 0], *traces)[:, None])
-        reach = self._tensor(targets.lambda_returns(0 * rewards, np.ones_like(rewards), *traces)[:, None])
-        staleness = (replay.end - 1 - ids) / (replay.end - replay.current)
-        if self.hindsight is not None:  # as older steps, they teach the critic but are outvoted where played ones differ
-            staleness += self.hindsight.doubt() * (goals >= 0)
-        staleness = self._tensor(staleness[:, None])
-        extras = seen.values
-        if network.short_head is not None:
-            short = targets.lambda_returns(rewards, values[:, 1], min(SHORT_GAMMA, gamma) * goes_on, traces[1])
-            extras = self._tensor(short[:, None])
-        weights = th.full_like(extras, 1 if network.short_head is None else 1 - self.ending)
-        if network.change_head is not None:
-            linked = self._tensor(1.0 * goes_on[:, None])
-            changes = targets.changes(seen.states, linked, network.directions)
-            extras, weights = (
-                th.cat([changes, extras], 1),
-                th.cat([(linked / changes.shape[1]).expand_as(changes), weights], 1),
-            )
-        inputs = th.cat([staleness, self.actions.encode(seen.actions)], 1)
-        columns = self.actions.columns(seen.actions)
-        return Examples(seen.states, inputs, columns, returns, extras, weights), np.flatnonzero(is_step), reach
+    def look_at(self, segments: Segments) -> Seen:
+        parts = np.array_split(np.arange(len(segments.ids)), max(round(len(segments.ids) / self.block), 1))
+        blocks = [self._look_at(self._rows(segments.ids[part], segments.goals[part])) for part in parts]
+        return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
+
+    def novelty(self, seen: Seen) -> np.ndarray:
+        """Of each row's next state."""
+        network = self.network
+        narrow = network.extractor is None and not network.looks_up and self.width <= network.layers[0]
+        points = seen.states if narrow else network.at(seen.states).sums
+        references = points[self.tensor(self.rng.integers(len(points), size=N_REFERENCES))]
+        return np.roll(novelty(points, references).cpu().numpy(), -1)
+
+    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
+        """``bounds`` are those of the values."""
+        values = self._in_reward_units(seen.values).clip(*bounds)
+        discounts = gamma * segments.goes_on
+        traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
+        returns = targets.lambda_returns(segments.rewards, values, discounts, traces)
+        reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
+        return Returns(returns, reach, values)
+
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, heed_age: float) -> Examples:
+        """In the units that the values have now."""
+        network, replay = self.network, self.replay
+
+        def column(array: np.ndarray) -> th.Tensor:
+            return self.tensor(array.astype(float)[:, None])
+
+        def standardized(values: np.ndarray) -> th.Tensor:
+            return column(((values - float(network.values.mean)) / float(network.values.std)).clip(-1e9, 1e9))
+
+        found, weights = {}, {}
+        if "changes" in network.heads:
+            found["changes"] = targets.changes(seen.states, column(segments.goes_on), network.directions)
+            weights["changes"] = column(segments.goes_on) / found["changes"].shape[1]
+        if "state_value" in network.heads:
+            found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
+            weights["state_value"] = column(segments.is_step)
+        ages = column(heed_age * (replay.end - 1 - segments.ids) / (replay.end - replay.first))
+        inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
+        return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found, weights)

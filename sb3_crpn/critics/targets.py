@@ -7,7 +7,6 @@ from sb3_crpn.rollouts.batch import discounted_sums
 
 SAMPLED_CHANGES = 1024
 MIN_CHANGE = 0.02
-BANDWIDTH = 0.05  # of the mean squared distance between states
 
 
 def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarray, corrections: np.ndarray) -> np.ndarray:
@@ -19,12 +18,10 @@ def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarra
     return discounted_sums(own, discounts[:-1] * corrections[1:], np.zeros(len(own), dtype=bool), future=True)
 
 
-def novelty(points: th.Tensor, references: th.Tensor) -> th.Tensor:
-    """Minus the logarithm of the references' density at each of the (n, width) points, standardized: (n,)."""
-    points, references = points - references.mean(0), references - references.mean(0)
-    squares = th.addmm(references.square().sum(1), points, references.T, alpha=-2).add_(points.square().sum(1, keepdim=True))
-    rarity = squares.mul_(-1 / (BANDWIDTH * squares.mean() + 1e-30)).clamp_(min=-60).logsumexp(1).neg_()
-    return ((rarity - rarity.mean()) / (rarity.std() + 1e-3)).clamp_(max=4)
+def value_range(known: tuple[float, float], rewards: np.ndarray, terminated: np.ndarray, gamma: float) -> tuple[float, float]:
+    """``known``, widened for some steps. No value lies beyond a last reward, or beyond another that is paid for ever."""
+    limits = np.where(terminated, rewards, rewards / max(1 - gamma, 1e-6))
+    return min(known[0], float(limits.min())), max(known[1], float(limits.max()))
 
 
 def changes(features: th.Tensor, goes_on: th.Tensor, directions: th.Tensor) -> th.Tensor:

@@ -8,17 +8,15 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import explained_variance
 
-from sb3_crpn.critics.base import CriticFit, Data, Signal
+from sb3_crpn.critics.base import CriticReport, Data, Signal
 from sb3_crpn.critics.outliers import RewardLimit
 from sb3_crpn.critics.value_network import critic_terms, fit_values, generalized_advantages, predicted_values
-from sb3_crpn.exploration import Exploration
 from sb3_crpn.parts import Part, Recipe, Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import has_frames
 from sb3_crpn.rollouts.batch import discounted_sums
 from sb3_crpn.rollouts.rollout import Buffer, Rollout
-from sb3_crpn.schedule import UpdateSchedule
 
 
 @dataclass
@@ -56,27 +54,22 @@ class ValueCritic(Part):
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         return generalized_advantages(buffer, policy, self.reward_limit, settings)
 
-    def observe(self, data: Data, actor: Actor, settings: Settings) -> None:
-        """Its statistics are those of its targets, and move with the fit."""
-
-    def schedule(self, data: Data, actor: Actor, settings: Settings) -> UpdateSchedule:
-        return UpdateSchedule(settings.gamma, settings.target_kl or math.inf, settings.learning_rate)
-
-    def fit(self, data: Data, actor: Actor, schedule: UpdateSchedule, settings: Settings) -> CriticFit:
-        policy, rollout, steps = actor.policy, data.rollout, data.rollout.steps
+    def update(self, data: Data, actor: Actor, settings: Settings) -> Signal:
+        assert data.rollout is not None
+        policy, rollout, steps = actor.policy, data.rollout, data.steps
         earlier, self.reward_limit = self.reward_limit, self.reward_limit.after(rollout.rewards)
         before = critic_terms(policy, rollout.values.astype(float), steps.starts, rollout.cut_offs, settings)
-        targets = critic_targets(rollout, schedule.gamma, settings.gae_lambda)
-        loss = fit_values(actor, steps.obs, targets, schedule.learning_rate, settings.n_critic_updates, settings.batch_size)
+        targets = critic_targets(rollout, settings.gamma, settings.gae_lambda)
+        loss = fit_values(actor, steps.obs, targets, settings.learning_rate, settings.n_critic_updates, settings.batch_size)
         after = critic_terms(policy, predicted_values(policy, steps.obs), steps.starts, rollout.cut_offs, settings)
         if self.reward_limit.has_fallen_from(earlier):
             scaling_of(policy).values.forget()
+        report = CriticReport(
+            settings.learning_rate, loss, explained_variance(rollout.values.astype(float), targets.astype(float))
+        )
         # The old critic has not seen this batch's states, and the new one has fitted some of its noise: use their mean
-        return CriticFit(loss, explained_variance(rollout.values.astype(float), targets.astype(float)), (after - before) / 2)
-
-    def local_model(self, data: Data, actor: Actor, fit: CriticFit, exploration: Exploration, settings: Settings) -> Signal:
-        steps = data.rollout.steps
-        return Signal(replace(steps, weights=steps.weights - fit.revision), float(steps.weights.std()))
+        revised = replace(steps, weights=steps.weights - (after - before) / 2)
+        return Signal(revised, float(steps.weights.std()), settings.target_kl or math.inf, report)
 
 
 def critic_targets(rollout: Rollout, gamma: float, gae_lambda: float) -> np.ndarray:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import torch as th
 
-from sb3_crpn.critics.base import Signal
+from sb3_crpn.critics.base import Data, Signal
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
 
@@ -20,10 +19,13 @@ class Damping(NamedTuple):
 
     :param overall: Added to every eigenvalue of the Fisher matrix, in a layer in units of its inputs' mean square
     :param outputs: Added to those of each layer's output factor, in units of their mean
+    :param inputs: The same for its input factor. With it, a Gaussian's head gets none for its outputs, where a narrow
+        noise in one action would hold back all the others.
     """
 
     overall: float
     outputs: float
+    inputs: float = 0.0
 
 
 class Accuracy(NamedTuple):
@@ -56,7 +58,7 @@ class Estimate:
     probe_every: int = 1
 
 
-Estimator = Callable[[Actor, Signal, Rollout, Settings], Estimate]
+Estimator = Callable[[Actor, Signal, Data, Settings], Estimate]
 
 
 def sampling_error(terms: list[th.Tensor], share: float) -> th.Tensor | None:

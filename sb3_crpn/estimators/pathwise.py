@@ -11,18 +11,17 @@ from functools import cache, partial
 
 import torch as th
 
-from sb3_crpn.critics.base import Signal
+from sb3_crpn.critics.base import Data, Signal
 from sb3_crpn.estimators.base import Accuracy, Damping, Estimate, sampling_error
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.rollout import Rollout
 
-DAMPING = Damping(overall=0.03, outputs=0.05)
+DAMPING = Damping(overall=0.03, outputs=0.05, inputs=0.003)
 PROBE_EVERY = 8  # its trust changes slowly, and measuring it costs as much as a solve
 ACCURACY = Accuracy(tolerance=0.1, max_products=2)  # its products pass through the critic, which is no more exact than this
 
 
-def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings) -> Estimate:
+def estimate(actor: Actor, signal: Signal, data: Data, settings: Settings) -> Estimate:
     assert signal.local is not None
     steps, size, local = signal.steps, len(signal.steps), signal.local
     in_first = (th.arange(size, device=local.slopes.device) < size // 2).view(-1, *[1] * (local.slopes.ndim - 1))

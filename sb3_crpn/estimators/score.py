@@ -7,13 +7,12 @@ from functools import partial
 import numpy as np
 import torch as th
 
-from sb3_crpn.critics.base import Signal
+from sb3_crpn.critics.base import Data, Signal
 from sb3_crpn.estimators import derivatives
 from sb3_crpn.estimators.base import Accuracy, Damping, Estimate, sampling_error
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.rollouts.rollout import Rollout
 from sb3_crpn.solvers.model import Operator
 
 DAMPING = Damping(overall=0.6, outputs=1.5)
@@ -21,11 +20,13 @@ TOLERANCE = 1e-2  # far below the gradient's sampling error, and within reach of
 MAX_PRODUCTS, MAX_COSTLY_PRODUCTS = 100, 3
 
 
-def estimate(actor: Actor, signal: Signal, rollout: Rollout, settings: Settings) -> Estimate:
+def estimate(actor: Actor, signal: Signal, data: Data, settings: Settings) -> Estimate:
     def size(batch: Batch) -> int:
         """What sums are divided by: episodes, as in the paper, or steps if the weights have lost their unit."""
         return len(batch) if settings.normalize_advantage is True else batch.n_episodes
 
+    rollout = data.rollout
+    assert rollout is not None
     batch, quota = signal.steps, rollout.quota
     if settings.normalize_advantage:
         batch = standardize(batch, per_episode=settings.normalize_advantage == "episode")

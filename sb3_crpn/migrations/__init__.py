@@ -35,7 +35,9 @@ def upgrade_parameters(parameters: dict[str, Any], like: dict[str, Any]) -> dict
     if format_2.is_parts_state(parameters.get("_parts", {})):
         parameters["_parts"] = format_2.parts_state(parameters["_parts"])
     if format_3.is_parts_state(parameters.get("_parts", {})):
-        parameters["_parts"] = format_3.with_choices_as_inputs(format_3.parts_state(parameters["_parts"]), like)
+        parameters["_parts"] = format_3.parts_state(parameters["_parts"])
+    if format_4.is_parts_state(parameters.get("_parts", {})):
+        parameters["_parts"] = format_4.parts_state(parameters["_parts"], like)
     return parameters
 
 

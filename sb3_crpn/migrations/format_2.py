@@ -5,7 +5,6 @@ from typing import Any
 import torch as th
 
 CRITIC_LAYERS = [128, 128]
-N_CHANGES = 32
 
 
 def upgrade_attributes(attributes: dict[str, Any]) -> None:
@@ -63,25 +62,9 @@ def _critic_state(state: dict[str, Any]) -> dict[str, Any]:
     ceiling = dict(kind="ceiling", sizes=[confirmed] * 8 * bool(confirmed), times=[0] * 8 * bool(confirmed), steps=0)
     if state.keys() == {"ceiling"}:
         return dict(kind="episode returns", ceiling=ceiling)
-    # The two matrices came first among the optimizer's parameters, and an input of over 512 had no factor
-    old, order = state["optimizer"], [0, 2, 3, 4, 1, 5, 6, 7, 8, 9]
-    optimizer: dict[str, Any] = dict(count=old["count"])
-    change_head = dict(weight=th.zeros(N_CHANGES, CRITIC_LAYERS[-1]), bias=th.zeros(N_CHANGES))  # which it lacked
-    if old["count"]:
-        for name, key in [("first_moments", "exp_avg"), ("second_moments", "exp_avg_sq")]:
-            optimizer[name] = th.cat(
-                [each.cpu().ravel() for each in (*(old["adam"][index][key] for index in order), *change_head.values())]
-            )
-        for name, fill in [("factors", 0), ("bases", 1)]:
-            optimizer[name] = [[*pair, None][:2] for pair in old[name]] + [
-                [fill * th.eye(size) for size in change_head["weight"].shape]
-            ]
-    actions = dict(kind="gaussian", ceiling=None, noise_cost=1.6)
     kind = f"gaussian action values, layers {CRITIC_LAYERS}"
     state = {name.replace("inherited", "pretrained"): value for name, value in state.items()}
-    if "network" in state:
-        state["network"] = state["network"] | {f"change_head.{name}": value for name, value in change_head.items()}
-    return state | dict(kind=kind, error=1.0, level=None, ceiling=ceiling, optimizer=optimizer, actions=actions)
+    return state | dict(kind=kind, ceiling=ceiling)
 
 
 def scaling_state(state: dict[str, th.Tensor]) -> dict[str, th.Tensor]:

@@ -30,46 +30,19 @@ def upgrade_model(model: Any) -> None:
 
 
 def is_parts_state(state: dict[str, Any]) -> bool:
-    return "critic" in state and "exploration" not in state
+    return "critic" in state and "action_range" not in state
 
 
 def parts_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The action model had the noise's state, and the critic neither its last heads nor the policy's as a number."""
+    """The action model had the noise's state, and the critic had the policy's skill as a flag."""
     critic = dict(state["critic"])
-    actions, _ = critic.pop("actions", {}), critic.pop("level", None)
-    exploration = dict(kind="exploration", max_log_std=actions.get("ceiling"), noise_cost=actions.get("noise_cost", 1.6))
-    exploration["variety"] = float(critic.get("experience", 0))  # a policy that has trained does not start to search
+    critic.pop("actions", None), critic.pop("level", None)
     critic["reward_limit"] = critic.pop("ceiling") | dict(kind="reward limit")
     if "network" in critic:
-        width = critic["network"]["head.weight"].shape[1]
-        heads, added = ["variance_head"], {}
-        if len(critic["network"]["head.weight"]) == 1:
-            heads.append("short_head")
-            added = {f"short_values.{name}": th.zeros(()) for name in ("count", "mean", "std")}
-        for head in heads:
-            added |= {f"{head}.weight": th.zeros(1, width), f"{head}.bias": th.zeros(1)}
-        optimizer = dict(critic["optimizer"])
-        for name in {"first_moments", "second_moments"} & optimizer.keys():
-            optimizer[name] = th.nn.functional.pad(optimizer[name], (0, len(heads) * (width + 1)))
-        critic |= dict(network=critic["network"] | added, optimizer=optimizer, prior_skill=float(critic.pop("pretrained")))
+        critic["prior_skill"] = float(critic.pop("pretrained"))
+    exploration = dict(variety=float(critic.get("experience", 0)))  # a policy that has trained does not start to search
     action_range = dict(kind="action range", stage="untested", wanted=0.0)
     return state | dict(critic=critic, exploration=exploration, action_range=action_range)
-
-
-def with_choices_as_inputs(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
-    """
-    Several choices only added up. As inputs of weight zero they give the same values, and the optimizer starts afresh.
-
-    :param like: The state of the parts that are to take it
-    """
-    critic = state["critic"]
-    if "network" not in critic or critic["kind"] != like["critic"]["kind"] or not critic["kind"].startswith("categorical"):
-        return state
-    weight = critic["network"]["first.weight"]
-    if (added := like["critic"]["network"]["first.weight"].shape[1] - weight.shape[1]) <= 0:
-        return state
-    network = critic["network"] | {"first.weight": th.nn.functional.pad(weight, (0, added))}
-    return state | dict(critic=critic | dict(network=network, optimizer=dict(count=0)))
 
 
 def scaling_state(state: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
@@ -104,4 +77,4 @@ def replay_contents(contents: dict[str, Any], checksum: Callable[..., int], to_e
         played=is_step,
         masks=None if masks is None else masks[source],
     )
-    return dict(format=4, spaces=None, checksum=None, rows=rows, n_outdated=0)
+    return dict(format=4, spaces=None, checksum=None, rows=rows)

@@ -1,7 +1,7 @@
 """Running statistics, and the standardization that follows them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals, is_image, par
 OBSERVATION_CLIP = 10.0
 NO_CLIP = 1e30
 MERGED_NUMBERS = 2**20  # at once
+FOCUS = 3.0  # deviations of the recent samples, within which the statistics stay
 RESOLUTION = 1e-6  # of a float32, relative to its size: a smaller deviation is rounding
 
 
@@ -99,6 +100,15 @@ class Standardizer(Moments):
         reach = np.where(reach > 0, reach, np.inf)  # nothing yet says what is usual for this feature
         self.update(th.from_numpy(array.clip(low - reach, high + reach)))
 
+    def focus(self, recent: th.Tensor) -> None:
+        """Keep the statistics near those of ``recent``, or one runaway episode would set them for good."""
+        mean = recent.mean(0)
+        std = (recent - mean).square_().mean(0).sqrt_().to(self.std)
+        mean, reach = mean.to(self.mean), FOCUS * std
+        varies = std > 10 * RESOLUTION * mean.abs()
+        self.mean.copy_(th.where(varies, self.mean.clamp(mean - reach, mean + reach), self.mean))
+        self.std.copy_(th.where(varies, self.std.minimum(reach), self.std))
+
     def units(self) -> Units:
         return Units(self.shift.clone(), self.scale.clone(), self.clip.clone())
 
@@ -133,12 +143,20 @@ class Standardizers(nn.ModuleList):
 
     def observe(self, obs: Any, keep_whole: bool) -> None:
         """Merge a batch into the statistics. Features that have only been 0 or 1 stay raw, or with ``keep_whole`` whole."""
+        for standardizer, samples in self._samples(obs):
+            for chunk in samples.split(max(MERGED_NUMBERS // samples[0].numel(), 1)):
+                standardizer.observe(chunk, keep_whole)
+
+    def focus(self, recent: Any) -> None:
+        for standardizer, samples in self._samples(recent):
+            standardizer.focus(samples.float())
+
+    def _samples(self, obs: Any) -> Iterator[tuple[Any, th.Tensor]]:
         for key, standardizer in self.by_key().items():
             samples = th.as_tensor(part(obs, key), device="cpu")
             if key == DESIRED and self.pools_goals:  # in hindsight, anything that was achieved may be desired
                 samples = th.cat([samples, th.as_tensor(obs[ACHIEVED], device="cpu")])
-            for chunk in samples.split(max(MERGED_NUMBERS // samples[0].numel(), 1)):
-                standardizer.observe(chunk, keep_whole)
+            yield standardizer, samples
 
     def forward(self, obs: Any) -> Any:
         for key, standardizer in self.by_key().items():

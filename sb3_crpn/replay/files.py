@@ -57,9 +57,7 @@ def _pieces(count: int) -> Iterator[slice]:
 
 def write(store: Store, file: Any) -> None:
     count = store.end - store.first
-    header = dict(
-        format=migrations.FORMAT_VERSION, spaces=describe_spaces(store), count=count, n_outdated=store.current - store.first
-    )
+    header = dict(format=migrations.FORMAT_VERSION, spaces=describe_spaces(store), count=count)
     pickle.dump(header | dict(checksum=_checksum([], repr(header))), file)
     for piece in _pieces(count):
         rows = store.at(store.first + np.arange(piece.start, piece.stop))
@@ -85,9 +83,9 @@ def read(store: Store, file: Any, name: object, normalization: Normalization) ->
     try:
         header = migrations.upgrade_replay(pickle.load(file), _checksum, normalization.to_env)
         rows = Rows(**header["rows"]) if "rows" in header else _read_rows(header, file)
-        count, described, n_outdated = len(rows.gaps), header["spaces"], header["n_outdated"]
+        count, described = len(rows.gaps), header["spaces"]
         pieces = [(rows.map(lambda array, piece=piece: array[piece]), count - piece.start) for piece in _pieces(count)]
-        if not all(_is_sound(*each) for each in pieces) or (n_outdated and not rows.gaps[n_outdated:].any()):
+        if not all(_is_sound(*each) for each in pieces):
             raise ValueError("its rows are not those of episodes")
     except Exception as error:  # unpickling a damaged file can raise anything
         raise ValueError(
@@ -98,7 +96,7 @@ def read(store: Store, file: Any, name: object, normalization: Normalization) ->
             f"The replay {name} is of other spaces: it has {described or f'shapes {_shapes(rows)}'}, and this model has "
             f"{describe_spaces(store)}. Load the replay that was saved with this model."
         )
-    store.replace_rows(rows, n_outdated)
+    store.replace_rows(rows)
     if (kept := store.end - store.first) < count:
         warnings.warn(
             f"Only the latest {kept / count:.0%} of the replay {name} fit in max_replay_bytes={store.max_bytes:,}. To keep "

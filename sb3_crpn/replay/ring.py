@@ -105,6 +105,7 @@ class Ring:
         self.first = self._origin = self.end
         self.end += len(rows.gaps)
         self._info_bytes = 0 if rows.infos is None else sum(len(each) and each.__sizeof__() for each in rows.infos)
+        self._changed(None)
         self._keep_to_limit()
 
     def places(self, ids: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sb3_crpn.replay.ring import Ring, Rows
+from sb3_crpn.replay.ring import Ring
 from sb3_crpn.rollouts.batch import map_obs
 
-LONG_EPISODE = 1000
+UNBOUNDED = (-math.inf, math.inf)
 BLOCK = 2**14  # rows whose totals are kept together
 
 
@@ -26,11 +26,6 @@ class Summary(NamedTuple):
     reward_variance: float
     best_going_on: float
     best_ending: float
-
-    @property
-    def ending(self) -> float:
-        """From 0 to 1, how far episodes end by termination: the chance of one in a long episode."""
-        return 1 - math.exp(-LONG_EPISODE * self.termination_rate)
 
 
 class Steps(NamedTuple):
@@ -52,20 +47,32 @@ class Steps(NamedTuple):
         return cls._make(None if each[0] is None else map_obs(lambda *rows: np.array(rows), *each) for each in columns)
 
 
-class Store(Ring):
-    """Steps before ``current`` are of a task that has since changed. They are kept, but are neither drawn nor summarized."""
+class Segments(NamedTuple):
+    """
+    Runs of rows within episodes, laid end to end. Each run ends in a termination, or else in a row that is only there for its
+    observation.
 
+    :param goals: The id of the row whose achieved goal stands in for each row's desired one, or -1
+    """
+
+    ids: np.ndarray
+    is_step: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    goals: np.ndarray
+
+    @property
+    def goes_on(self) -> np.ndarray:
+        return self.is_step & ~self.terminated
+
+
+class Store(Ring):
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int):
-        self._current = 0
         #: For the played and the added steps, the row at which each environment stands, or -1 between episodes
         self._standing: dict[bool, np.ndarray] = {}
-        #: For each limit of the rewards that is in use, the totals of those blocks that have not changed since
-        self._totals: dict[float, dict[int, list[Any]]] = {}
+        #: For each pair of bounds on the rewards that is in use, the totals of those blocks that have not changed since
+        self._totals: dict[tuple[float, float], dict[int, list[Any]]] = {}
         super().__init__(observation_space, action_space, max_bytes)
-
-    def replace_rows(self, rows: Rows, n_outdated: int = 0) -> None:
-        self.outdate(self.end + n_outdated)
-        super().replace_rows(rows)
 
     def _changed(self, places: np.ndarray | None) -> None:
         if places is None:
@@ -73,13 +80,6 @@ class Store(Ring):
         for known in self._totals.values():
             for block in np.unique(places // BLOCK).tolist():  # type: ignore[operator]
                 known.pop(block, None)
-
-    @property
-    def current(self) -> int:
-        return max(self.first, self._current)
-
-    def outdate(self, before: int) -> None:
-        self._current, self._totals = before, {}
 
     def reset(self) -> None:
         """Forget everything, as after a change of task."""
@@ -90,7 +90,7 @@ class Store(Ring):
 
     def size(self) -> int:
         """The number of steps."""
-        return self.summary().size + int(np.count_nonzero(self.rows.gaps[self.places(np.arange(self.first, self.current))]))
+        return self.summary().size
 
     def observations(self, ids: np.ndarray) -> Any:
         return map_obs(lambda array: array.take(self.places(ids), axis=0), self.rows.obs)
@@ -106,21 +106,28 @@ class Store(Ring):
 
     def latest(self, count: int) -> np.ndarray:
         """The ids of the last ``count`` steps."""
-        return self.steps(recent=min(3 * count, self.end - self.current))[-count:]
+        return self.steps(recent=3 * count)[-count:]
+
+    def recent_steps(self, count: int, n_episodes: int) -> np.ndarray:
+        """The ids of the last ``count`` steps, or of more until ``n_episodes`` begin among them."""
+        ids = self.latest(count)
+        while len(ids) == count and np.count_nonzero(self.rows.times[self.places(ids)] == 0) < n_episodes:
+            ids = self.latest(count := count * 3 // 2)
+        return ids
 
     def outcomes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those steps' rewards, and whether each is a termination."""
         return self.rows.rewards[self.places(ids)], self.rows.terminated[self.places(ids)]
 
-    def summary(self, reward_limit: float = math.inf) -> Summary:
+    def summary(self, bounds: tuple[float, float] = UNBOUNDED) -> Summary:
         """Only the blocks that have changed are read, so this stays cheap however long the run."""
-        self._totals = {limit: self._totals.get(limit, {}) for limit in (math.inf, reward_limit, *list(self._totals)[1:2])}
-        known = self._totals[reward_limit]
+        self._totals = {limit: self._totals.get(limit, {}) for limit in (UNBOUNDED, bounds, *list(self._totals)[1:2])}
+        known = self._totals[bounds]
         for block in set(range(-(-len(self.rows.gaps) // BLOCK))) - known.keys():
             part = slice(block * BLOCK, (block + 1) * BLOCK)
             is_step = self.rows.gaps[part] > 0
-            is_step &= self.places(self.end - 1 - part.start - np.arange(len(is_step))) < self.end - self.current
-            rewards = self.rows.rewards[part][is_step].astype(float).clip(-reward_limit, reward_limit)
+            is_step &= self.places(self.end - 1 - part.start - np.arange(len(is_step))) < self.end - self.first
+            rewards = self.rows.rewards[part][is_step].astype(float).clip(*bounds)
             mean = rewards.sum() / max(len(rewards), 1)
             ends = self.rows.terminated[part][is_step]
             best = (rewards.max(where=each, initial=-np.inf) for each in (~ends, ends))
@@ -167,19 +174,16 @@ class Store(Ring):
 
     def draw(self, count: int, rng: np.random.Generator, recent: int = 0, recent_share: float = 0.0) -> np.ndarray:
         """The ids of steps picked at random, ``recent_share`` of them from the ``recent`` last rows."""
-        found, n_rows = np.zeros(0, dtype=int), self.end - self.current
+        found, n_rows = np.zeros(0, dtype=int), self.end - self.first
         while len(found) < count:
             ages = rng.integers(np.where(rng.random(count + 64) < recent_share, min(recent, n_rows), n_rows))
             ids = self.end - 1 - ages
             found = np.append(found, ids[self.following(ids) > ids])
         return found[:count]
 
-    def segments(
-        self, drawn: np.ndarray, length: int, rng: np.random.Generator, past_terminations: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def segments(self, drawn: np.ndarray, length: int, rng: np.random.Generator, past_terminations: bool = False) -> Segments:
         """
-        About as many steps as were ``drawn``, in runs of at most ``length`` within an episode, laid end to end. Each run
-        ends in a termination, or else in one more row for the next observation. Gives their ids, and which are steps.
+        About as many steps as were ``drawn``, in runs of at most ``length``.
 
         Every step is as likely to be in a run: one starts anywhere with a chance of 1 / ``length``, and always, but with a
         random length, at an episode's start.
@@ -196,4 +200,5 @@ class Store(Ring):
             is_step[runs, column] = stepping = (following > ids) & (column < lengths[runs])
             going = stepping & (past_terminations | ~self.rows.terminated[self.places(ids)])
             runs, ids = runs[going], following[going]
-        return table[table >= 0], is_step[table >= 0]
+        ids = table[table >= 0]
+        return Segments(ids, is_step[table >= 0], *self.outcomes(ids), np.full(len(ids), -1))

@@ -128,7 +128,8 @@ class FisherNorm(Part):
             (output_values, outputs), (input_values, inputs) = (
                 _eigen(average(f"{name}/{side}", factor)) for side, factor in zip(("outputs", "inputs"), pair, strict=True)
             )
-            eigenvalues[index] = th.outer(output_values + damping.outputs * output_values.mean(), input_values)
+            of_outputs = 0.0 if damping.inputs and isinstance(layer, Rescaled) else damping.outputs * output_values.mean()
+            eigenvalues[index] = th.outer(output_values + of_outputs, input_values + damping.inputs * input_values.mean())
             eigenvalues[index] += damping.overall * input_values.mean().clamp(min=1e-6)
             blocks.append(_KroneckerBlock(index, outputs, inputs))
         if (log_std := getattr(actor.policy, "log_std", None)) in remaining:

@@ -1,12 +1,13 @@
 """Moving the policy's units. That changes what it does, so it is part of the step."""
 
 import math
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 
-from sb3_crpn.exploration import noise_floor
+from sb3_crpn.actions.noise import noise_floor
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.layers import only_flattens
@@ -15,7 +16,6 @@ from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.divergence import KLMeter
 
 UNITS_KL = 0.01  # the limit on a move of the statistics where the step has none
-SKILLED_UNITS_SHARE = 1e-6  # of their move, under full prior skill: the drift would undo a trained policy
 MAX_TRIES = 6
 
 
@@ -34,7 +34,7 @@ class Move:
         if self._follows and _observe(actor.policy, steps):
             self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, settings.target_kl or math.inf) / 2)
 
-    def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0) -> float:
+    def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0, recent: Any = None) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
         floor = noise_floor(self.actor.policy) if limit < math.inf else None
         self.actor.move(step)
@@ -43,6 +43,8 @@ class Move:
             kl = self.meter.so_far()
         if not units_share or not self._follows:
             return kl
+        if recent is not None:
+            scaling_of(self.actor.policy).observations.focus(recent)
         if limit < math.inf:
             return _follow(self.actor.policy, self.meter, kl, limit, units_share)
         _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL, units_share)

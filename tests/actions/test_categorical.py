@@ -13,14 +13,14 @@ from benchmarks import everyday
 from benchmarks.coordination import Budget
 from sb3_crpn import CRPN
 from sb3_crpn.actions import categorical
+from sb3_crpn.actions.base import Exploring
 from sb3_crpn.actions.categorical import CategoricalActions
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.estimators import pathwise
-from sb3_crpn.exploration import Targets
-from sb3_crpn.replay.visits import choice_counts
+from sb3_crpn.exploration.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch
-from tests.helpers import Masked, Toy, act, actor_of, actor_vector, bandits, contents, data_of, dense, score
+from tests.helpers import Masked, Toy, act, actor_of, actor_vector, bandits, contents, dense, sampler_of, score
 from tests.rollouts.test_workers import InTurn
 
 CASES = [
@@ -38,9 +38,12 @@ class Table:
 
     def __call__(self, inputs):
         if not self.actions.joint:
-            return th.nn.functional.pad(2 * self.values, (1, 1)).expand(len(inputs), -1)
+            return th.nn.functional.pad(2 * self.values, (1, 0)).expand(len(inputs), -1)
         picks = inputs.nonzero()[:, 1].view(len(inputs), -1) - self.actions.choices.starts
         return self.values[picks.unbind(1)][:, None].expand(-1, self.actions.n_outputs)
+
+    def expanded(self, outputs):
+        return outputs
 
     def with_each_swapped(self, chosen, owners):
         starts, logits = self.actions.choices.starts, th.arange(len(owners))
@@ -49,7 +52,7 @@ class Table:
         return self.values[(swapped - starts).unbind(2)]
 
 
-def setting(space, mask, values, count, regret=0.1):
+def setting(space, mask, values, count):
     """The estimate and the states' values at random logits, those, and the legal actions' values and log-probabilities."""
     model = CRPN("LinearPolicy", Toy(spaces.Box(1, 1, (1,)), space), device="cpu", seed=0)
     actor, actions, sizes, now = actor_of(model), CategoricalActions(model.policy), Masked(space).sizes, model._settings()
@@ -63,8 +66,8 @@ def setting(space, mask, values, count, regret=0.1):
     played, masks, critic = legal[:1].expand(count, -1), th.tensor([mask] * count) > 0, Table(actions, values)
     steps = Batch(th.ones(count, 1), played.squeeze(1), np.ones(count, bool), np.zeros(count), masks)
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
-    signal = Signal(steps, 1.0, actions.local_model(critic, distribution, Targets(None, 1, regret), now))
-    state_values = actions.state_values(critic, distribution, played, 1.0, now.rng)[0].detach()[:, 0]
+    signal = Signal(steps, 1.0, local=actions.local_model(critic, distribution, Exploring(1, 0, 0, None), now))
+    state_values = actions.state_values(critic, distribution, played, now.rng)[0].detach()
     return (
         pathwise.estimate(actor, signal, None, now),
         state_values,
@@ -82,7 +85,10 @@ def test_where_choices_add_up_the_derivatives_are_sums_over_the_legal_actions(sp
 
     def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
-        return -log_probs(logits).exp() @ values / regret - 0.1 * np.mean(sizes) / len(sizes) * log_probs(logits).mean()
+        return (
+            -log_probs(logits).exp() @ values / regret
+            - categorical.FIRST_REGRET * np.mean(sizes) / len(sizes) * log_probs(logits).mean()
+        )
 
     best = th.zeros_like(theta, requires_grad=True)
     search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
@@ -159,11 +165,13 @@ def test_a_masked_action_enters_no_target():
     env.action_masks = lambda: [True, False, True]
     model = CRPN("MlpPolicy", env, n_steps=16, seed=0).learn(32)
     model.replay_buffer.add(np.zeros(4), np.ones(4), 2, 0.0, False, [{}])
-    critic, data = model._parts.critic, data_of(model)
+    sampler = sampler_of(model)
     model.policy.action_net.bias.data[1] = 9.0
-    critic.network.head.bias.data[2] = 1e6
-    examples, steps, _ = critic._sampler(data, actor_of(model), model._settings()).examples(4096, 0.99, 0.8, np.inf)
-    assert all((each[steps] - critic.network.values.mean).abs().max() < 100 for each in (examples.returns, examples.extras))
+    sampler.network.heads.value.bias.data[2] = 1e6
+    segments = sampler.segments(4096)
+    found = sampler.returns(segments, sampler.look_at(segments), 0.99, 0.8, (-np.inf, np.inf))
+    for values in (found.returns, found.state_values):
+        assert np.abs(values[segments.is_step] - float(sampler.network.values.mean)).max() < 100
 
 
 @pytest.mark.learning
@@ -181,7 +189,7 @@ def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
 def test_a_state_as_a_number_as_one_hot_or_in_a_dict_gives_the_same_update():
     def after_updates(policy, wrap):
         model = CRPN(policy, wrap(Toy(spaces.Discrete(6), spaces.Discrete(3))), n_steps=64, seed=0)
-        model._parts.exploration.variety = 1e6  # novelty is measured in other features where states are looked up
+        model._parts.critic.search.need = 0.0  # novelty is measured in other features where states are looked up
         model._parts.critic.optimizer = Soap(model._parts.critic.network)  # and their rotation is saved
         return actor_vector(model.learn(64))
 
@@ -204,7 +212,7 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
     visits = th.tensor(choice_counts(replay, replay.steps())[[0, 40, 80]]).float()
     assert visits.tolist() == [[39, 1], [40, 0], [1, 0]]
     local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Targets(None, 1, 0.03, visits=visits), model._settings()
+        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(13_653, 0, 0, None, lambda: visits), model._settings()
     )
     tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5

@@ -8,36 +8,37 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_crpn import CRPN
+from sb3_crpn.actions.base import Exploring
 from sb3_crpn.actions.gaussian import GaussianActions
-from sb3_crpn.exploration import Targets
+from sb3_crpn.actions.noise import NewtonNoise
 from tests.helpers import Toy, act, actor_of, bandits, logged
 
 
-@pytest.mark.parametrize(("spread", "unit"), [(0.0, 0.25), (0.5, 0.5), (2.0, 2.0)])
-def test_the_noises_cost_is_half_its_variance_times_the_curvature_over_the_values_spread(spread, unit):
-    model = CRPN("LinearPolicy", Toy(), noise=0.1, seed=0, device="cpu")
-    actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(500, 4), None)
-    levels = spread * th.special.ndtri(th.linspace(0.001, 0.999, 500))[:, None]
-    levels[:50] -= 100  # states that were left behind
+def noise_target(q, error=0.0, **settings):
+    """For a policy whose mean is 0 and whose noise is 0.1, under a critic ``q``."""
+    model = CRPN("LinearPolicy", Toy(), noise=0.1, seed=0, device="cpu", **settings)
+    actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(20_000, 4), None)
+    exploring = Exploring(1, error, 0.0, NewtonNoise())
+    actions.local_model(lambda a: q(a)[:, None], normal, exploring, model._settings())
+    return exploring.noise.target(th.full((2,), 0.1), 0.0, model.hessian is not None).tolist()
 
+
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_each_actions_noise_is_a_share_of_its_distance_from_the_best(unit):
     def q(actions):
-        return (levels + actions[:, :1] - actions.square() @ th.tensor([[1.0], [3.0]])).expand(-1, 2)
+        return -unit * (actions - th.tensor([0.5, -0.2])).square() @ th.tensor([1.0, 30.0])
 
-    costs = [actions.local_model(q, normal, Targets(None, 1, 0), model._settings()).noise_cost for _ in range(20)]
-    assert np.mean(costs) == pytest.approx(0.1**2 * (2 + 6) / 2 / unit, rel=0.03)
+    assert noise_target(q) == pytest.approx([0.6 * 0.5, 0.6 * 0.2], rel=0.04)
 
 
-@pytest.mark.parametrize("best", [[0.0, 0.0], [0.5, 0.0]])
-def test_the_short_horizon_turns_the_slope_but_neither_reverses_it_nor_moves_its_zero(best):
-    model = CRPN("LinearPolicy", Toy(), seed=0, device="cpu")
-    actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(500, 4), None)
-    wishes = 100 * th.randn(500, 2)
+def test_at_the_best_action_the_noise_still_shows_through_the_critics_error():
+    found = noise_target(lambda actions: -actions.square() @ th.tensor([1.0, 4.0]), error=0.4)
+    assert found == pytest.approx([(0.3 * 0.4 / 2) ** 0.5, (0.3 * 0.4 / 8) ** 0.5], rel=0.04)
 
-    def q(actions):
-        return th.stack([-(actions - th.tensor(best)).square().sum(1), (wishes * actions).sum(1)], 1)
 
-    uphill = -actions.local_model(q, normal, Targets(None, 0, 0, lead=0.8), model._settings()).slopes[:, 0]
-    assert (uphill[:, 0].sign() == np.sign(best[0])).all() and (uphill[:, 1].sign() == wishes[:, 1].sign() * any(best)).all()
+def test_without_the_hessian_the_noise_knows_nothing_of_the_curvature():
+    flat, sharp = (noise_target(lambda a, k=k: a.sum(1) - k * a.square().sum(1), hessian=None) for k in (0.1, 100))
+    assert flat == sharp
 
 
 def final_noise(pay, **settings):
@@ -75,9 +76,9 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
 
 
 @pytest.mark.learning
-def test_the_warm_up_searches_widely_although_every_action_costs():
-    logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 8192)
-    assert max(log["train/std"] for log in logs) > 0.55 and logs[-1]["train/std"] < 0.35
+def test_the_search_goes_wide_although_every_action_costs():
+    logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 6144)
+    assert logs[0]["train/std"] < 0.1 and max(log["train/std"] for log in logs) > 0.55
 
 
 @pytest.mark.learning

@@ -104,7 +104,7 @@ def test_whatever_a_callback_has_set_loads(change, critic, tmp_path):
     assert CRPN.load(tmp_path / "model", Toy(), alpha=1).learn(16)._n_updates == 3
 
 
-@pytest.mark.parametrize("path", ["network", "experience", "reward_limit/sizes", "network/head.weight"])
+@pytest.mark.parametrize("path", ["network", "experience", "reward_limit/sizes", "network/heads.value.weight"])
 def test_a_renamed_entry_of_a_parts_state_is_refused(path):
     model, (*outer, name) = CRPN("MlpPolicy", Toy()), path.split("/")
     parameters = model.get_parameters()
@@ -137,7 +137,7 @@ def test_a_newer_format_gets_a_clear_message(tmp_path):
     model = CRPN("MlpPolicy", Toy())
     model._format_version = 6
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"format 5.*Upgrade sb3-crpn"):
+    with pytest.raises(ValueError, match=r"format 6.*Upgrade sb3-crpn"):
         CRPN.load(tmp_path / "model")
 
 

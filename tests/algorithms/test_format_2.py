@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_crpn
 from sb3_crpn import CRPN
@@ -37,16 +36,6 @@ def test_a_stored_model_predicts_as_it_did_and_trains_on(name, tmp_path):
     assert same(state_of(model), state_of(again))
     assert not logged(again, 1, reset_num_timesteps=False)[0]["train/update_skipped"]
     assert again._n_updates == expected["n_updates"] + 1
-
-
-def test_the_optimizers_moments_stay_with_their_parameters():
-    stored = load_from_zip_file(FIXTURES / "action_value.zip")[1]["_parts"]["critic"]["optimizer"]["adam"]
-    optimizer = CRPN.load(FIXTURES / "action_value.zip", device="cpu")._parts.critic.optimizer
-    moments = optimizer.state_dict()["first_moments"].split([each.numel() for each in optimizer.parameters])
-    in_old_order = sorted(
-        zip(optimizer.parameters[:-6], moments, strict=False), key=lambda pair: min(pair[0].shape) == 1 or pair[0].ndim == 1
-    )
-    assert all(th.equal(moment.view_as(each), stored[index]["exp_avg"]) for index, (each, moment) in enumerate(in_old_order))
 
 
 def test_a_stored_masked_model_still_needs_its_masks():

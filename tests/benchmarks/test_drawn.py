@@ -37,7 +37,7 @@ def test_a_seed_fixes_a_valid_task_and_another_gives_another(family):
         task.episodes = 2
         return task.mean_return(task.playing(task.idle)), task.facts
 
-    check_env(FAMILIES[family](3))
+    check_env(FAMILIES[family](2))
     assert returns(3) == returns(3) != returns(4)
 
 

@@ -23,7 +23,7 @@ def test_a_run_is_scored_under_its_variant(monkeypatch, few_states):
     monkeypatch.setattr(Plant, "steps", 256)
     monkeypatch.setattr(Plant, "episodes", 1)
     first, changed, again = (
-        scorecard.run("plant", "plant", 0, each)["score"] for each in ("default", "recent steps,gamma=0", "default")
+        scorecard.run("plant", "plant", 0, each)["score"] for each in ("default", "recent-steps,gamma=0", "default")
     )
     assert first == again != changed
 

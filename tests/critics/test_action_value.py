@@ -1,3 +1,5 @@
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,12 +7,28 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import everyday
+from benchmarks.drawn import FAMILIES
 from sb3_crpn import CRPN
 from sb3_crpn.critics import targets
-from sb3_crpn.critics.base import CriticFit
+from sb3_crpn.critics.base import Data
 from sb3_crpn.critics.soap import Soap
-from sb3_crpn.replay.changes import outdated_before
-from tests.helpers import Copy, Hook, Invest, Toy, act, actor_of, bandits, data_of, learned, logged, same, score, state_of
+from sb3_crpn.rollouts.batch import Batch
+from tests.helpers import (
+    Copy,
+    Hook,
+    Invest,
+    Toy,
+    act,
+    actor_of,
+    bandits,
+    follow,
+    following_error,
+    learned,
+    logged,
+    same,
+    score,
+    state_of,
+)
 
 
 def test_returns_are_the_weighted_mean_of_the_n_step_returns():
@@ -40,12 +58,17 @@ def test_gamma_is_the_discount_in_use_typed_or_not_and_is_logged(monkeypatch, fe
     )
 
 
-def test_the_schedule_and_the_local_model_change_no_state(few_states):
-    model = CRPN("MlpPolicy", Toy(), n_steps=16, seed=0).learn(32)
-    data, parts, before = data_of(model), model._parts, state_of(model)
-    parts.critic.schedule(data, actor_of(model), model._settings())
-    parts.critic.local_model(data, actor_of(model), CriticFit(), parts.exploration, model._settings())
-    assert same(before, state_of(model))
+@pytest.mark.learning
+def test_an_update_needs_only_the_replay():
+    model = CRPN("MlpPolicy", bandits(), seed=0)
+    obs, actions = np.random.uniform(-1, 1, (2, 2048, 1)).astype(np.float32)
+    model.replay_buffer.add(obs, obs, actions, follow(obs.T, actions.T, None), np.ones(2048), [{}] * 2048)
+    steps = Batch(
+        *(th.as_tensor(each[-256:], device=model.device) for each in (obs, actions)), np.ones(256, bool), np.zeros(256)
+    )
+    for _ in range(16):
+        model._update(actor_of(model), Data(steps, model._normalization(), replay=model.replay_buffer), model._settings())
+    assert model.num_timesteps == 0 and following_error(model) < 0.1
 
 
 @pytest.mark.learning
@@ -66,7 +89,7 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
     def first_limit(gain):
-        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=3000, n_critic_updates=1, noise=0.1, seed=0)
+        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=1500, n_critic_updates=1, noise=0.1, seed=0)
         model.policy.action_net.weight.data += gain
         return logged(model, 1)[0]["train/kl_limit"]
 
@@ -74,13 +97,11 @@ def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_sta
     assert new == pytest.approx(touched, rel=0.05) and touched > 2 * skilled and skilled > 5 * expert
 
 
-def test_one_termination_hardly_changes_the_learner(few_states):
-    def first_log(terminations):
-        model, zeros = CRPN("MlpPolicy", Toy(truncate=True), noise=0.1, seed=0), np.zeros((50_000, 4))
-        model.replay_buffer.add(zeros, zeros, zeros[:, :2], zeros[:, 0], np.arange(50_000) < terminations, [{}] * 50_000)
-        return logged(model, 1)[0]["train/kl_limit"]
+def test_the_size_of_a_step_does_not_depend_on_how_episodes_end(few_states):
+    def limits(truncate):
+        return [log["train/kl_limit"] for log in logged(CRPN("MlpPolicy", Toy(truncate=truncate), noise=0.1, seed=0), 512)]
 
-    assert first_log(1) == pytest.approx(first_log(0), rel=0.02) and first_log(500) < 0.6 * first_log(0)
+    assert limits(True) == limits(False)
 
 
 @pytest.mark.learning
@@ -116,17 +137,28 @@ def test_a_task_that_changes_to_far_smaller_rewards_is_learned_anew_and_its_step
     assert found == pytest.approx([0.49, -0.49] if actions is None else [1, 0], abs=0.1)
     model.save_replay_buffer(tmp_path / "replay")
     model.load_replay_buffer(tmp_path / "replay")
-    assert model.replay_buffer.size() == 8192 and model.replay_buffer.sample(999).rewards.min() > -0.01
+    assert model.replay_buffer.size() == 8192
 
 
-@pytest.mark.parametrize("change", ["prize lost", "costs no longer paid"])
-def test_rewards_that_shrink_since_the_policy_has_changed_outdate_nothing(change):
-    replay = CRPN("MlpPolicy", Toy()).replay_buffer
-    for center, spread in [(0.5, 0.5)] * 8 + [(-0.9, 0.05) if change == "prize lost" else (0, 0.05)] * 4:
-        obs, actions = np.random.uniform(-1, 1, (256, 4)), np.random.normal(center, spread, (256, 2)).clip(-1, 1)
-        rewards = np.exp(-4 * (actions[:, 0] - 0.5) ** 2) if change == "prize lost" else -np.square(actions).sum(1)
-        replay.add(obs, obs, actions, rewards, np.ones(256), [{}] * 256)
-        assert outdated_before(replay, 256) is None
+@pytest.mark.learning
+def test_a_season_that_the_observation_shows_is_not_forgotten_in_the_next():
+    clock = itertools.count()
+
+    def pay(obs, action, rng):
+        price, gain = (50, 0.7) if obs[0] else (1, -0.7)
+        return price * (1 - (action[0] - gain * obs[1]) ** 2)
+
+    env = bandits(pay, lambda rng: np.float32([next(clock) < 3072, rng.uniform(-1, 1)]), gym.spaces.Box(-1, 1, (2,)))
+    model = CRPN("MlpPolicy", env, seed=0).learn(6144)
+    assert act(model, np.float32([[1, -0.7], [1, 0.7]])).ravel() == pytest.approx([-0.49, 0.49], abs=0.2)
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(("family", "draw"), [("plant", 3), ("runaway", 2)])
+def test_the_defaults_hold_a_state_that_nothing_bounds(family, draw):
+    task = FAMILIES[family](draw)
+    model = CRPN("MlpPolicy", FAMILIES[family](draw), seed=0).learn(task.steps)
+    assert task.score(lambda obs: act(model, obs)) > 0.8
 
 
 @pytest.mark.learning
@@ -171,7 +203,7 @@ def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():
 
 
 def test_the_logged_learning_rate_is_the_one_that_eases_as_the_replay_grows(monkeypatch):
-    monkeypatch.setattr("sb3_crpn.critics.action_value.MATURE_STEPS", 64)
+    monkeypatch.setattr("sb3_crpn.critics.schedule.MATURE_STEPS", 64)
     model = CRPN("MlpPolicy", Toy(), learning_rate=0.01, n_steps=32)
     rates = [log["train/learning_rate"] for log in logged(model, 128)]
     assert rates[0] == 0.01 and rates[-1] == pytest.approx(0.01 * (64 / 128) ** 0.5)

@@ -26,7 +26,7 @@ from tests.helpers import ROOT, Bandit, Toy, act, bandits
 def test_the_critic_is_sized_and_keeps_its_size(settings, layers, tmp_path):
     CRPN("MlpPolicy", Toy(), n_steps=8, **settings).learn(8).save(tmp_path / "model")
     network = CRPN.load(tmp_path / "model", n_critic_updates=1, critic="auto")._parts.critic.network
-    assert [each.out_features for each in (network.first, *network.body) if isinstance(each, th.nn.Linear)] == layers
+    assert [each.normalized_shape[0] for each in network.body if isinstance(each, th.nn.LayerNorm)] == layers
     assert network.values.count > 0
 
 

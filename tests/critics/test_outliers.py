@@ -12,13 +12,19 @@ from tests.helpers import Copy, act, bandits, follow, following_error, learned, 
 def seen(*rollouts):
     limit = RewardLimit()
     for wild in rollouts:
-        limit = limit.after(np.append(np.full(1000 - len(wild), -0.01), wild))
+        limit = limit.after(np.append(np.resize([-0.01, 0, 0, 0.01], 1000 - len(wild)), wild))
     return limit
 
 
 def test_a_rare_prize_stands_out_at_once_and_counts_in_full_as_it_recurs():
     assert [seen(*[[50.0]] * count).limit for count in (0, 1, 2)] == [np.inf, 0.1, 50]
     assert RewardLimit().after(np.append(np.zeros(999), 500.0)).limit == np.inf
+
+
+@pytest.mark.parametrize("offset", [-1e4, 1e4])
+def test_an_offset_moves_the_bounds_with_it(offset):
+    rewards = np.append(np.random.normal(size=999), 1e5)
+    assert RewardLimit().after(rewards + offset).bounds == pytest.approx(np.add(RewardLimit().after(rewards).bounds, offset))
 
 
 def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():

@@ -108,7 +108,7 @@ def test_at_the_saddle_the_algorithms_own_updates_do_the_same(algorithm, kwargs,
     model = tabular_model(SADDLE, algorithm, **algorithm.PAPER_KWARGS | kwargs | dict(normalize_advantage=False))
     _, batch = enumerated(SADDLE)
     rollout = replace(collect(model), steps=replace(batch, weights=batch.weights * batch.n_episodes))
-    model._update(model._find_actor(batch), Data(rollout, None, model._normalization()), model._settings())
+    model._update(model._find_actor(batch), Data(rollout.steps, None, rollout), model._settings())
     gain = true_return(SADDLE, model.policy.action_net.weight.T.tolist()) - SADDLE["value"]
     assert gain > 0.02 if moves else not actor_vector(model).any()
 
@@ -150,7 +150,7 @@ def test_an_episode_that_is_cut_between_the_halves_counts_once():
     actor = model._find_actor(rollout.steps)
     for in_halves in (False, True):
         now = replace(model._settings(), shrink_hessian=in_halves)
-        terms = score.estimate(actor, Signal(rollout.steps, 1.0), rollout, now).halves
+        terms = score.estimate(actor, Signal(rollout.steps, 1.0), Data(rollout.steps, None, rollout), now).halves
         matrices.append(sum(dense(term, actor.vector()) for term in terms))
     assert len(terms) == 2 and th.allclose(*matrices, atol=1e-4)
 

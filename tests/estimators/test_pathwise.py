@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +10,10 @@ from scipy.linalg import solve_discrete_are
 
 from sb3_crpn import CRPN
 from sb3_crpn.actions import gaussian
+from sb3_crpn.actions.base import Exploring
+from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import pathwise
-from sb3_crpn.exploration import Targets
-from tests.helpers import Toy, data_of, dense, logged
+from tests.helpers import Toy, dense, logged, sampler_of
 
 A, B, GAMMA = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [0.5]]), 0.8
 
@@ -33,30 +34,26 @@ class Linear(gym.Env):
         return np.float32(self.state), reward, False, self.age == 4, {}
 
 
-def estimate_of(model, change_signal=lambda signal, actor: signal):
-    data, now, parts = data_of(model), model._settings(), model._parts
-    actor = model._find_actor(data.rollout.steps)
-    signal = change_signal(parts.critic.local_model(data, actor, None, parts.exploration, now), actor)
-    return actor, signal, pathwise.estimate(actor, signal, data.rollout, now)
+def estimate_of(model, q=None):
+    """From the model's own critic as it stands, or else from ``q(states, actions)``. The noise is to become 0.25."""
+    sampler, now = sampler_of(model), model._settings()
+    states, noise = sampler.states(), SimpleNamespace(observe=lambda *_: None, target=lambda std, *_: 0 * std + 0.25)
+    outputs = states.outputs if q is None else lambda actions: q(states.steps.obs, actions)[:, None]
+    signal = Signal(
+        states.steps, 1.0, local=sampler.actions.local_model(outputs, states.distribution, Exploring(1, 0, 0, noise), now)
+    )
+    return sampler.actor, signal, pathwise.estimate(sampler.actor, signal, None, now)
 
 
 def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     def q(states, actions):
         return (states[:, :1] * actions).sin().sum(1) - (actions[:, 0] - actions[:, 1]) ** 2
 
-    def with_q(signal, actor):
-        actions, normal = gaussian.GaussianActions(model.policy), actor.distribution(signal.steps.obs, None)
-        targets = Targets(th.full((2,), math.log(0.25)), smoothing=0.3, regret=0.0)
-        local = actions.local_model(
-            lambda a: q(signal.steps.obs, a)[:, None].expand(-1, 2), normal, targets, model._settings()
-        )
-        return replace(signal, local=local)
-
     monkeypatch.setattr(gaussian, "_normal", lambda like, rng: th.arange(like.numel()).cos().view_as(like))
     settings = dict(n_steps=16, ent_coef=0.02, normalize_observations=False, seed=0, device="cpu")
     model = CRPN("MlpPolicy", Toy(action_space=spaces.Box(0, 4, (2,))), policy_kwargs=dict(net_arch=[3]), **settings)
     model.policy.action_net.weight.data *= 150  # some means are out of bounds
-    actor, signal, estimate = estimate_of(model, with_q)
+    actor, signal, estimate = estimate_of(model, q)
     states, theta = signal.steps.obs.double(), actor.vector().double()
 
     def outputs(theta):
@@ -70,10 +67,13 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     def values(mean):
         return q(states, (mean + jitter).clamp(-1, 1))
 
-    scale = gaussian.GAIN / th.func.grad(lambda mean: values(mean).sum())(start[0]).square().sum(1).mean().sqrt()
+    scale = (
+        gaussian.GAIN
+        / (start[1].exp() * th.func.grad(lambda mean: values(mean).sum())(start[0])).square().sum(1).mean().sqrt()
+    )
 
     def cost(both):
-        penalty = gaussian.OUT_OF_BOUNDS / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square()
+        penalty = gaussian.GAIN / start[1].exp() / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square()
         of_noise = gaussian.NOISE_PULL / 2 * (both[1] - math.log(0.25)) ** 2 - 0.02 * both[1]
         return (-scale * values(both[0]) + (penalty + of_noise).sum(1)).mean()
 

@@ -7,10 +7,11 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
+from benchmarks.drawn import Goal
 from benchmarks.goals import ShortCut
 from benchmarks.training import evaluate
 from sb3_crpn import CRPN
-from tests.helpers import Toy, actor_of, data_of
+from tests.helpers import Toy, sampler_of
 
 
 class Line(gym.Env):
@@ -49,8 +50,7 @@ class EndingLine(Line):
 
 def relabelled(model):
     """Some relabelled steps: where each arrived, its goal, its action, its reward and its termination."""
-    data, replay = data_of(model)._replace(hindsight=model._hindsight()), model.replay_buffer
-    ids, goals, is_step, rewards, ends = model._parts.critic._sampler(data, actor_of(model), model._settings())._runs(2000)
+    (ids, is_step, rewards, ends, goals), replay = sampler_of(model).segments(2000), model.replay_buffer
     ids, goals, rewards, ends = (each[is_step & (goals >= 0)] for each in (ids, goals, rewards, ends))
     arrived, wanted = (replay.observations(each)["achieved_goal"] for each in (replay.following(ids), goals))
     return arrived, wanted, replay.at(ids).actions, rewards, ends
@@ -119,6 +119,17 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
 def test_the_defaults_flip_twelve_bits():
     model = CRPN("MultiInputPolicy", BitFlippingEnv(12, max_steps=12), seed=0).learn(8192)
     assert evaluate(model, "Twelve bits", 0, 50) >= 0.9
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(("draw", "facts"), [(0, dict(risky=False)), (3, dict(risky=True, rewards=[None, None]))], ids=str)
+def test_the_defaults_reach_a_goal_and_pass_up_a_risk_under_a_dense_reward(draw, facts):
+    task, model = Goal(draw), CRPN("MultiInputPolicy", Goal(draw), seed=0)
+    if not task.risky:  # paid on arrival
+        for each in (task, model.env.envs[0].unwrapped):
+            each.away, each.there, each.stops, each.penalty = Goal.CONVENTIONS[2]
+    model.learn(task.steps)
+    assert facts.items() <= task.facts.items() and task.score(lambda obs: model.predict(obs, deterministic=True)[0]) > 0.7
 
 
 @pytest.mark.learning

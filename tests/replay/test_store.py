@@ -45,20 +45,20 @@ def test_its_summary_follows_each_change(monkeypatch):
         store.forget_played,
     ):
         for limit in (np.inf, 5.0):
-            store.summary(limit)
+            store.summary((-limit, limit))
         change()
         for limit in (np.inf, 5.0):
             rows = store.at(store.steps())
             rewards = rows.rewards.astype(float).clip(-limit, limit)
             expected = len(rewards), rows.terminated.mean(), np.count_nonzero(rewards), rewards.mean(), rewards.var()
             best = [max(rewards[rows.terminated == ends], default=-np.inf) for ends in (False, True)]
-            np.testing.assert_allclose(store.summary(limit), [*expected, *best])
+            np.testing.assert_allclose(store.summary((-limit, limit)), [*expected, *best])
 
 
 def test_every_step_is_as_likely_to_be_in_a_segment_and_segments_run_across_rollouts():
     store, rng, counts = filled([8] * 12, 4, 0.05, 2**20)[0], np.random.default_rng(0), 0
     for _ in range(400):
-        ids, is_step = store.segments(store.draw(2048, rng), 16, rng)
+        ids, is_step, *_ = store.segments(store.draw(2048, rng), 16, rng)
         rows = store.at(ids)
         goes_on = np.flatnonzero(is_step & ~rows.terminated)
         assert (rows.obs[goes_on + 1] - rows.obs[goes_on] == [0, 0, 1]).all()

@@ -12,7 +12,7 @@ from sb3_crpn.steps import norms
 from sb3_crpn.steps.norms import FisherNorm
 from tests.helpers import Toy, collect, dense, logged, steps_of
 
-DAMPING, OUTPUT_DAMPING = score.DAMPING
+DAMPING, OUTPUT_DAMPING, _ = score.DAMPING
 
 
 def fisher_norm(policy, env, n_steps, **kwargs):

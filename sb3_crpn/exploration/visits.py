@@ -20,7 +20,7 @@ def choice_counts(replay: Store, ids: np.ndarray) -> np.ndarray:
     if len(distinct) == len(np.unique(ids)):
         return np.zeros((len(ids), sum(sizes)), dtype=int)
     width = sum(each[0].size for each in leaves(own.obs))
-    past = replay.at(replay.steps(recent=min(MAX_ROWS, MAX_NUMBERS // width + 1, replay.end - replay.current)))
+    past = replay.at(replay.steps(recent=min(MAX_ROWS, MAX_NUMBERS // width + 1, replay.end - replay.first)))
     nearest = np.searchsorted(distinct, hashes := _hashes(past)).clip(max=len(distinct) - 1)
     there = (distinct[nearest] == hashes) & past.played
     cells = nearest[there, None] * sum(sizes) + np.cumsum([0, *sizes[:-1]]) + past.actions[there].astype(int)

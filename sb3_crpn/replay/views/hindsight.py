@@ -1,5 +1,6 @@
 """Hindsight (Andrychowicz et al., 2017): past steps, seen as if the goal had been a place that their episode came to."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -8,8 +9,11 @@ from gymnasium import spaces
 from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, choice_sizes
 from sb3_crpn.replay.goals import REMEDY, GoalEnv, Goals
 from sb3_crpn.replay.infos import unpacked
-from sb3_crpn.replay.store import Store
+from sb3_crpn.replay.store import Segments, Store
 
+MAX_SHARE = 0.75
+SEGMENT = 4  # steps that a return looks ahead: the actions that follow were meant for another goal
+CANDIDATES = 3  # for each step that is relabelled
 LOOK_AHEAD = 100  # steps, within which a goal is picked
 SOON, STILL = 8, 0.03  # steps, and the weight of one after which nothing moves in those
 JUDGED_STEPS, PLENTY = 2048, 2**20
@@ -48,11 +52,11 @@ class Hindsight:
         return after, rewards
 
     def check(self, ids: np.ndarray) -> None:
-        """That ``compute_reward`` gives those steps' rewards. An episode that ends away from the goal may add a penalty."""
+        """That ``compute_reward`` gives those steps' rewards. A step that ends an episode may add a penalty."""
         self.env.check_goals()
         played, terminated = self.replay.outcomes(ids)
-        (achieved, _, infos), computed = self._as_played(ids)
-        exempt = terminated & (computed < self._rewards(Goals(achieved, achieved, infos))) & (played < computed)
+        computed = self._as_played(ids)[1]
+        exempt = terminated & (played < computed)
         wrong = (np.abs(played - computed) > TOLERANCE * np.abs(played).max()) & ~exempt
         if wrong.sum() > max(STRAYS * len(ids), 1):
             raise ValueError(
@@ -61,27 +65,39 @@ class Hindsight:
                 f"callback that changes rewards, or changes or stacks goals, must change compute_reward too. {REMEDY}"
             )
 
-    def doubt(self) -> float:
+    @cached_property
+    def share(self) -> float:
         """
-        From 0 to 1, how far played steps can say better what a goal is worth. A goal from an episode's future hides the
-        risks that it survived, but until some episodes succeed there is little else to learn from.
+        Of the samples, those that are relabelled. A goal from an episode's future hides the risks that it survived, so the
+        share falls as episodes come to end at their own goals: from the reward for another's goal, to that for the very place.
         """
-        replay, steps = self.replay, self.replay.summary()
+        replay = self.replay
         following = replay.following(ids := replay.latest(JUDGED_STEPS))
         last = ids[replay.following(following) == following]
-        (played, terminated), (achieved, _, infos) = replay.outcomes(last), self._arguments(last, last)
-        reached = (played >= self._rewards(Goals(achieved, achieved, infos))) | (terminated & (played > steps.best_going_on))
-        return min(float(reached.mean()) ** 2 + steps.size / PLENTY, 1.0)
+        (achieved, _, infos), own = self._as_played(last)
+        others = self._goals(DESIRED, replay.draw(len(last), np.random.default_rng(0)))
+        by_chance, best = (self._rewards(Goals(achieved, each, infos)).mean() for each in (others, achieved))
+        progress = min(max((own.mean() - by_chance) / (best - by_chance), 0.0), 1.0) if best > by_chance else 1.0
+        return MAX_SHARE * max(1 - float(progress) - replay.size() / PLENTY, 0.0)
 
-    def eventful(self, ids: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Some of those steps, the likelier the more is achieved soon after. An object that lies still teaches little."""
-        later = ids
+    def segments(self, draw: Callable[[int], np.ndarray], count: int, rng: np.random.Generator) -> Segments:
+        """About ``count`` steps, each run of them with a goal from its future. ``draw`` gives some steps at random."""
+        ids, is_step, rewards, terminated, _ = self.replay.segments(self.eventful(draw, count, rng), SEGMENT, rng, True)
+        starts = np.append(True, ~is_step[:-1])
+        goals = self.later_goals(ids[starts], rng)[starts.cumsum() - 1]
+        rewards[is_step], terminated[is_step] = self.outcomes(ids[is_step], goals[is_step])
+        return Segments(ids, is_step, rewards, terminated, goals)
+
+    def eventful(self, draw: Callable[[int], np.ndarray], count: int, rng: np.random.Generator) -> np.ndarray:
+        """Some steps, the likelier the more is achieved soon after, or if a crash follows. A still object teaches little."""
+        ids = draw(CANDIDATES * count)
+        later, ends = ids, np.zeros(len(ids), dtype=bool)
         for _ in range(SOON):
-            later = self.replay.following(later)
+            later, ends = self.replay.following(later), ends | self.replay.outcomes(later)[1]
         moves = (
             np.abs(self._goals(ACHIEVED, later).astype(np.float32) - self._goals(ACHIEVED, ids)).reshape(len(ids), -1).sum(1)
         )
-        weights = (moves / (moves.mean() + 1e-30)).clip(STILL, 1).astype(float)
+        weights = np.maximum((moves / (moves.mean() + 1e-30)).clip(STILL, 1).astype(float), ends)
         return rng.choice(ids, count, p=weights / weights.sum())
 
     def later_goals(self, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -137,10 +153,13 @@ class Hindsight:
 
     def _ends(self, arguments: Goals, rewards: np.ndarray) -> np.ndarray:
         """
-        Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than
-        any step that went on, if such a step has ended one, or if it pays nothing and so is as good as staying there.
+        Whether the goal ends the episode. Unless the environment says so for each row, it does where it pays more than any
+        step that went on, if such a step has ended one. Before that is known, one that pays far more is taken to end it, if
+        going on pays nothing: the opposite mistake would leave values that keep the policy from the goal.
         """
         if (ends := self.env.ends(arguments)) is not None:
             return ends
         steps = self.replay.summary()
-        return (rewards > steps.best_going_on) & ((steps.best_ending > steps.best_going_on) | (rewards == 0))
+        if steps.best_ending > steps.best_going_on:
+            return rewards > steps.best_going_on
+        return (rewards > steps.best_going_on + steps.reward_variance**0.5) & (steps.best_going_on <= 0)

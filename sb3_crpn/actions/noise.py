@@ -1,0 +1,70 @@
+"""The noise of continuous actions, from the critic's curvature. All lengths are shares of half the action range."""
+
+import math
+from dataclasses import dataclass
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+from sb3_crpn.parts import Part, stored_or
+from sb3_crpn.policies.scaling import ActionUnits, scaling_of
+
+INITIAL_NOISE = 0.05
+NEWTON_SHARE = 0.6
+ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the curvature comes to at least
+DECAY = 0.85  # of the two averages, in each update
+MIN_NOISE, MAX_NOISE = 1e-3, 0.35
+MAX_LENGTH = 0.9  # of the noise, as a vector
+SEARCH_LENGTH = 0.7  # the same, during a search for sparse rewards
+PLAIN_SHARE = 0.5  # of the largest noise, without curvature
+
+
+def noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:
+    """Of ``log_std``. A KL limit is relative to the noise, so steps of that size could shrink it without end."""
+    if not scaling_of(policy).has_gaussian_head:
+        return None
+    return th.minimum(policy.log_std.detach(), (MIN_NOISE * ActionUnits.of(policy).radius).log())
+
+
+@dataclass
+class NewtonNoise(Part):
+    """
+    Each action's noise follows the length of its Newton step, which is how far from its best value the critic takes it to be.
+    A step in the Fisher norm is then a Newton step in each action, whatever range was declared for it.
+    The noise also stays wide enough to show through the critic's error, or a wrong optimum would hold the policy for good.
+
+    :param slope: For each action, the moving average of the mean size of the cost's slope, and ``curvature`` of its curvature
+    :param error: The same of the critic's error
+    :param max_noise: Each action's, if the user has set one
+    """
+
+    KIND = "newton noise"
+
+    slope: th.Tensor | None = None
+    curvature: th.Tensor | None = None
+    error: float = 0.0
+    max_noise: th.Tensor | None = None
+
+    def observe(self, slope: th.Tensor, curvature: th.Tensor, error: float) -> None:
+        """All are divided by one number first, so that each update counts alike whatever the scale of the values."""
+        unit = float(slope.norm())
+        self.error += (1 - DECAY) * (error / unit - self.error)
+        self.slope = (slope / unit).lerp(stored_or(self.slope, 0 * slope), DECAY)
+        self.curvature = (curvature / unit).lerp(stored_or(self.curvature, 0 * slope), DECAY)
+
+    def target(self, noise: th.Tensor, search: float, curved: bool) -> th.Tensor:
+        """
+        For each action, whose noise is now ``noise``.
+
+        :param search: From 0 to 1, the weight of the search for sparse rewards
+        """
+        largest = th.full_like(noise, min(MAX_NOISE, MAX_LENGTH / math.sqrt(len(noise))))
+        if not curved:
+            wanted = PLAIN_SHARE * largest
+        elif self.slope is None or self.curvature is None:
+            wanted = noise
+        else:
+            curvature = self.curvature.to(noise).clamp(min=1e-6)
+            wanted = th.hypot(NEWTON_SHARE * self.slope.to(noise) / curvature, (ERROR_SHARE * self.error / curvature).sqrt())
+        wanted = wanted.minimum(largest).clamp(min=max(search * SEARCH_LENGTH / math.sqrt(len(noise)), MIN_NOISE))
+        return wanted.minimum(stored_or(self.max_noise, wanted))

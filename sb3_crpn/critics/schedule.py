@@ -1,0 +1,39 @@
+"""How far the action-value critic is trusted, and how fast it learns, in one update."""
+
+from typing import NamedTuple
+
+from sb3_crpn.parts import Settings
+
+WARM_UP_STEPS = 2048
+MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
+CLEAR_SHARE = 0.5  # of new returns' variance, explained
+MIN_SIGNAL = 0.1
+
+
+class Schedule(NamedTuple):
+    """
+    :param warm_up: From 0 to 1, how far the critic has warmed up
+    :param kl_share: Of ``target_kl``
+    :param learning_rate: The critic's, at the start of its fit
+    """
+
+    warm_up: float
+    kl_share: float
+    learning_rate: float
+    gae_lambda: float
+
+    @classmethod
+    def of(cls, n_rows: int, capacity: int, experience: int, skill: float, error: float, settings: Settings) -> "Schedule":
+        """
+        :param n_rows: In the replay, which has room for ``capacity``
+        :param experience: The steps that the critic has been shown
+        :param skill: From 0 to 1, how much the policy had to lose at the start
+        :param error: The critic's squared error on new steps, as a share of the returns' variance
+        """
+        # A young critic's errors last for many updates, so the more there is to lose, the slower the start
+        progress = n_rows / min(WARM_UP_STEPS * 20**skill, capacity)
+        warm_up = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
+        decay = min(MATURE_STEPS / experience, 1.0) ** 0.5
+        # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it
+        signal = min(max((1 - error) / CLEAR_SHARE, MIN_SIGNAL), 1.0)
+        return cls(warm_up, warm_up * decay, settings.learning_rate * signal * decay, settings.gae_lambda * signal)
