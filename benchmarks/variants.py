@@ -26,6 +26,7 @@ OFF: dict[str, dict[str, Any]] = {
     "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},
     "focus": {"critics.scale.FOCUS": 1e30, "policies.moments.FOCUS": 1e30},
     "level": {"critics.scale.LEVEL_RATE": 0.0},
+    "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "value-range": {"critics.targets.value_range": lambda *_: (-math.inf, math.inf)},
     "changes": {"actions.gaussian.GaussianActions.heads": ()},
@@ -35,6 +36,7 @@ OFF: dict[str, dict[str, Any]] = {
     "trace-cuts": {"actions.gaussian.MIN_TRACE": 1.0, "actions.categorical.CUT": 0.0},
     "longest-move": {"actions.gaussian.MAX_MOVE": 1e6},
     "noise-for-error": {"actions.noise.ERROR_SHARE": 0.0},
+    "wide-start": {"exploration.search.WIDE_STEPS": 0},
     "search": {"exploration.search.MIN_WEIGHT": 1.0},
     "holding": {"exploration.search.Search.holding": lambda *_: Holding()},
 }

@@ -35,13 +35,13 @@ class Exploring(NamedTuple):
 
     :param experience: The steps that the critic has been shown
     :param error: The critic's standardized error on new steps, as a deviation
-    :param search: From 0 to 1, the weight of the search for sparse rewards
+    :param width: From 0 to 1, how wide a noise the search asks for
     :param visits: Gives (n, logits): how often each value has been chosen in each state
     """
 
     experience: int
     error: float
-    search: float
+    width: float
     noise: NewtonNoise
     visits: Callable[[], th.Tensor] | None = None
 

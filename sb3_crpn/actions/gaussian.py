@@ -19,6 +19,7 @@ GAIN = 0.5  # the root mean square that the critic's slope is scaled to, in unit
 MAX_MOVE = 0.2  # of the mean in one step, as a share of half the range
 NOISE_PULL = 1.0
 SMOOTHING = 0.3  # the share of the noise over which values are averaged: they are to be those of the policy that is deployed
+SMOOTHING_STEPS = 2048
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 MIN_TRACE = 0.5  # of lambda
 
@@ -77,7 +78,9 @@ class GaussianActions:
             cost = -outputs(actions.clamp(units.low, units.high)).sum()
             return th.autograd.grad(cost, actions, create_graph=create_graph)[0]
 
-        near = (mean + SMOOTHING * std * draws).requires_grad_()
+        # At first the value is averaged over all of a wide noise, so that the higher of two peaks wins
+        smoothing = max(SMOOTHING, exploring.width * min(SMOOTHING_STEPS / exploring.experience, 1.0) ** 2)
+        near = (mean + smoothing * std * draws).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
         steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
@@ -85,7 +88,7 @@ class GaussianActions:
             up, down = (slopes_at((inside + sign * std * draws).requires_grad_()) for sign in (1, -1))
             exploring.noise.observe(slopes.detach().abs().mean(0), (draws * (up - down) / (2 * std)).mean(0), exploring.error)
         pull = NOISE_PULL * (settings.noise == "auto")
-        target = exploring.noise.target(std.mean(0), exploring.search, curved).log()
+        target = exploring.noise.target(std.mean(0), exploring.width, curved).log()
 
         def curvature(change: th.Tensor) -> th.Tensor:
             (bend,) = th.autograd.grad(slopes, near, change[:, 0], retain_graph=True)

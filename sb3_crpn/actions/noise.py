@@ -12,6 +12,7 @@ from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 INITIAL_NOISE = 0.05
 NEWTON_SHARE = 0.6
 ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the curvature comes to at least
+MIN_ERROR = 0.04
 DECAY = 0.85  # of the two averages, in each update
 MIN_NOISE, MAX_NOISE = 1e-3, 0.35
 MAX_LENGTH = 0.9  # of the noise, as a vector
@@ -48,15 +49,15 @@ class NewtonNoise(Part):
     def observe(self, slope: th.Tensor, curvature: th.Tensor, error: float) -> None:
         """All are divided by one number first, so that each update counts alike whatever the scale of the values."""
         unit = float(slope.norm())
-        self.error += (1 - DECAY) * (error / unit - self.error)
+        self.error += (1 - DECAY) * (math.hypot(error, MIN_ERROR) / unit - self.error)
         self.slope = (slope / unit).lerp(stored_or(self.slope, 0 * slope), DECAY)
         self.curvature = (curvature / unit).lerp(stored_or(self.curvature, 0 * slope), DECAY)
 
-    def target(self, noise: th.Tensor, search: float, curved: bool) -> th.Tensor:
+    def target(self, noise: th.Tensor, width: float, curved: bool) -> th.Tensor:
         """
         For each action, whose noise is now ``noise``.
 
-        :param search: From 0 to 1, the weight of the search for sparse rewards
+        :param width: From 0 to 1, how wide a noise the search asks for
         """
         largest = th.full_like(noise, min(MAX_NOISE, MAX_LENGTH / math.sqrt(len(noise))))
         if not curved:
@@ -66,5 +67,5 @@ class NewtonNoise(Part):
         else:
             curvature = self.curvature.to(noise).clamp(min=1e-6)
             wanted = th.hypot(NEWTON_SHARE * self.slope.to(noise) / curvature, (ERROR_SHARE * self.error / curvature).sqrt())
-        wanted = wanted.minimum(largest).clamp(min=max(search * SEARCH_LENGTH / math.sqrt(len(noise)), MIN_NOISE))
+        wanted = wanted.minimum(largest).clamp(min=max(width * SEARCH_LENGTH / math.sqrt(len(noise)), MIN_NOISE))
         return wanted.minimum(stored_or(self.max_noise, wanted))

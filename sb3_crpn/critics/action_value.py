@@ -160,7 +160,8 @@ class ActionValueCritic(Part):
         loss = self._fit(sampler, schedule, Latest(new[0], recent[0]), min(len(new), MAX_NEW_STEPS), settings)
 
         states = sampler.states()
-        exploring = Exploring(self.experience, self.error**0.5, self.search.weight, self.noise, states.visits)
+        width = self.search.width(replay, self.experience) * (1 - self.prior_skill)
+        exploring = Exploring(self.experience, self.error**0.5, width, self.noise, states.visits)
         local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings)
         kl_limit = math.inf
         if settings.target_kl is not None:

@@ -37,9 +37,9 @@ def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], E
     left, right = (factors := network.factors(sums)).tensor_split(2, 1)
     last = th.cat([hidden, left * right, right * right], 1)
 
-    names, heads = zip(*network.heads.items(), strict=True)
-    weight, sizes = th.cat([head.weight for head in heads]), [head.out_features for head in heads]
-    outputs = dict(zip(names, th.addmm(th.cat([head.bias for head in heads]), last, weight.T).split(sizes, 1), strict=True))
+    names, linears = zip(*network.heads.items(), strict=True)
+    weight, sizes = th.cat([head.weight for head in linears]), [head.out_features for head in linears]
+    outputs = dict(zip(names, th.addmm(th.cat([head.bias for head in linears]), last, weight.T).split(sizes, 1), strict=True))
     errors = Errors.of(outputs, examples, network.value_knee)
     slopes = th.cat([*map(loss_slopes(outputs, examples, errors).__getitem__, names)], 1)
 
@@ -90,7 +90,7 @@ def fit(network: QNetwork, optimizer: Soap, examples: Examples, order: th.Tensor
         found, own = gradients(network, minibatch)
         optimizer.step(found, rate)
         # Over a long horizon all values drift together. Left to the optimizer, those of low weight would lag behind.
-        network.heads.value.bias.data.sub_(own.offset.clamp(-1, 1), alpha=OFFSET_RATE)
+        network.heads.value.bias.data.sub_(own.offset, alpha=OFFSET_RATE)
         errors.append(own.each)
     if not math.isfinite(error := float(th.cat(errors).square().mean())):
         raise NumericalError("the critic's loss is not finite")

@@ -20,6 +20,7 @@ MAX_EXPONENT = 20.0
 MIN_VARIANCE = 1e-4  # in standardized units
 FLOOR = 0.25  # of the mean variance, so that what the critic has yet to learn is never passed over as noise
 BETA = 0.5  # an error's weight is its variance to the power BETA - 1
+MAX_OFFSET = 0.5  # of the mean error, which is left out of the loss. A larger one comes from a few far returns.
 MAX_SURPRISE = 50.0  # a squared error over its predicted variance
 
 
@@ -86,19 +87,26 @@ class Errors(NamedTuple):
         return cls(errors, stretch, weights.div_(weights.sum()), variance, own)
 
     @property
-    def offset(self) -> th.Tensor:
+    def mean(self) -> th.Tensor:
         return (self.weights * self.each).sum()
+
+    @property
+    def offset(self) -> th.Tensor:
+        return self.mean.clamp(-MAX_OFFSET, MAX_OFFSET)
 
 
 def loss_slopes(outputs: Mapping[str, th.Tensor], examples: Examples, errors: Errors) -> dict[str, th.Tensor]:
     """
-    The loss's derivative in each head's outputs. The value's loss is its weighted squared error, less the mean error. That of
+    The loss's derivative in each head's outputs. The value's loss is its weighted squared error, less the offset. That of
     the variance is the Gaussian likelihood's (after Seitzer et al., 2022). Beside the first, the others have the weight that
     a likelihood would give them.
     """
     n_columns, centered = examples.columns.shape[1], errors.each - errors.offset
     unit = (errors.weights * errors.variance).sum() / len(centered)
-    of_value = (errors.weights * centered).div_(n_columns).expand(-1, n_columns)
+    size = (
+        (errors.weights * centered.square()).sum().sqrt_().clamp_(min=1)
+    )  # or a surprise would swamp the optimizer's moments
+    of_value = (errors.weights * centered).div_(n_columns * size).expand(-1, n_columns)
     surprise = centered.square().div_(errors.variance).clamp_(max=MAX_SURPRISE)
     return dict(
         value=th.zeros_like(outputs["value"]).scatter_(1, examples.columns, of_value),

@@ -172,7 +172,8 @@ class ReplaySampler:
 
     def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
         """``bounds`` are those of the values."""
-        values = self._in_reward_units(seen.values).clip(*bounds)
+        values = self._in_reward_units(seen.values)
+        values = values.clip(*bounds) if self.network.values.count else values
         discounts = gamma * segments.goes_on
         traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
         returns = targets.lambda_returns(segments.rewards, values, discounts, traces)

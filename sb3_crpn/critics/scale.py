@@ -22,7 +22,7 @@ def level_shift(errors: Errors, reach: th.Tensor, unit: float) -> float:
     :param reach: (n, 1): how far each return moves with a constant in all values
     """
     response = float((errors.weights * (1 - reach).clamp(min=1e-3) / errors.stretch).sum())
-    return -LEVEL_RATE * unit * float(errors.offset) / response
+    return -LEVEL_RATE * unit * float(errors.mean) / response
 
 
 @th.no_grad()

@@ -17,6 +17,7 @@ HALVING_CHANGES = 200  # of the reward
 MIN_WEIGHT = 0.02  # less counts as none
 LONG_EPISODE = 1000
 TINY_UNIT = 1e-6  # while all rewards are 0. Any would do, and this leaves nothing behind to outweigh the first real one.
+WIDE_STEPS = 4096  # beyond these, the wide noise of the start fades
 MAX_HOLD = 16  # steps
 BANDWIDTH = 0.05  # of the mean squared distance between states
 MAX_SAMPLED_NUMBERS = 2**16
@@ -47,6 +48,14 @@ class Search(Part):
         need *= need > MIN_WEIGHT
         return Search(n_changes, need, need * warm_up)
 
+    def width(self, replay: Store, experience: int) -> float:
+        """
+        From 0 to 1, how wide the noise should be. Besides a search, it starts wide where a step leaves no trace in the state:
+        it does no harm there, and finds the higher of two peaks.
+        """
+        early = min(WIDE_STEPS / experience, 1.0) ** 4
+        return max(self.weight, early * (1 - _persistence(replay)) if early > MIN_WEIGHT else 0.0)
+
     def bonus(self, steps: Summary, largest_reward: float) -> float:
         """For a novelty of 1. Its unit is about the rewards' mean distance from their mean."""
         if steps.reward_variance <= (1e-6 * steps.mean_reward) ** 2:
@@ -60,7 +69,7 @@ class Search(Part):
         """
         if not self.weight or replay.size() < 2:
             return Holding()
-        return Holding(round(self.weight * min(max(5 * _correlation(replay) - 2, 0.0), 1.0), 2), MAX_HOLD)
+        return Holding(round(self.weight * _persistence(replay), 2), MAX_HOLD)
 
 
 def novelty(points: th.Tensor, references: th.Tensor) -> th.Tensor:
@@ -86,15 +95,19 @@ def _count_changes(replay: Store, ids: np.ndarray) -> int:
     return int(np.sum(changes > 1e-3 * np.abs(rewards).mean() + 1e-6 * np.abs(rows.rewards)))
 
 
-def _correlation(replay: Store) -> float:
-    """Of recent observations with the next ones: the mean over the Box features that vary, or 1 if there is none."""
+def _persistence(replay: Store) -> float:
+    """
+    From 0 to 1, how much of a state lasts into the next step. It rises with the largest correlation of a Box's feature with
+    its next value, from 0.4 to 0.6. Other observations count as lasting, and nothing lasts beyond a termination.
+    """
     ids = replay.latest(1024)
     ids = ids[:: 1 + len(ids) * flat_size(replay.observation_space) // MAX_SAMPLED_NUMBERS]
     pairs, correlations = replay.observations(np.append(ids, replay.following(ids))), [np.zeros(0)]
     for key, space in parts_of(replay.observation_space).items():
-        if isinstance(space, spaces.Box) and len(ids):
+        if isinstance(space, spaces.Box):
             features = part(pairs, key).reshape(2 * len(ids), -1)
             features = features[:, features.min(0) < features.max(0)].astype(float)
             correlations.append(1 - np.square(features[len(ids) :] - features[: len(ids)]).mean(0) / (2 * features.var(0)))
     found = np.concatenate(correlations)
-    return float(found.mean()) if len(found) else 1.0
+    correlation = (found.max() if len(found) else 1.0) * (1 - replay.outcomes(ids)[1].mean())
+    return min(max(5 * float(correlation) - 2, 0.0), 1.0)

@@ -106,7 +106,10 @@ class Store(Ring):
 
     def latest(self, count: int) -> np.ndarray:
         """The ids of the last ``count`` steps."""
-        return self.steps(recent=3 * count)[-count:]
+        n_rows = 2 * count
+        while len(ids := self.steps(recent=n_rows)) < count and n_rows < self.end - self.first:
+            n_rows *= 2
+        return ids[-count:]
 
     def recent_steps(self, count: int, n_episodes: int) -> np.ndarray:
         """The ids of the last ``count`` steps, or of more until ``n_episodes`` begin among them."""

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from sb3_crpn import CRPN
 from sb3_crpn.actions.base import Exploring
 from sb3_crpn.actions.gaussian import GaussianActions
-from sb3_crpn.actions.noise import NewtonNoise
+from sb3_crpn.actions.noise import MAX_NOISE, NewtonNoise
 from tests.helpers import Toy, act, actor_of, bandits, logged
 
 
@@ -41,15 +41,15 @@ def test_without_the_hessian_the_noise_knows_nothing_of_the_curvature():
     assert flat == sharp
 
 
-def final_noise(pay, **settings):
+def final_noise(pay, steps, **settings):
     model = CRPN("MlpPolicy", bandits(pay), seed=0, **settings)
-    return logged(model, 10_240)[-1]["train/std"]
+    return logged(model, steps)[-1]["train/std"]
 
 
 @pytest.mark.learning
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
-    assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2)) < 0.1
-    assert final_noise(lambda obs, action, rng: obs[0] + 1e-3 * action[0]) > 0.4
+    assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2), 16_384) < 0.1
+    assert final_noise(lambda obs, action, rng: obs[0] + 1e-3 * action[0], 7168) > 0.8 * MAX_NOISE
 
 
 @pytest.mark.parametrize(("log_std_init", "high"), [(-3.0, 1), (0.0, 2000)])
@@ -76,7 +76,7 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
 
 
 @pytest.mark.learning
-def test_the_search_goes_wide_although_every_action_costs():
+def test_the_noise_starts_wide_where_a_step_leaves_no_trace_although_every_action_costs():
     logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 6144)
     assert logs[0]["train/std"] < 0.1 and max(log["train/std"] for log in logs) > 0.55
 

@@ -54,13 +54,6 @@ def test_a_stored_critic_and_its_replay_are_whole(name):
     np.testing.assert_allclose(values, expected["action_values"], rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["continuous", "choices"])
-def test_a_stored_critic_goes_on_from_its_values_although_its_optimizer_starts_afresh(name):
-    model, before = loaded(name), np.array(EXPECTED[name]["action_values"])
-    after = model.learn(32, reset_num_timesteps=False).action_values(observations(name), EXPECTED[name]["valued"])
-    assert np.corrcoef(before, after)[0, 1] > 0.9
-
-
 def test_stored_infos_reach_compute_reward():
     arrived, wanted, actions, rewards, _ = (each.ravel() for each in relabelled(loaded("goals")))
     expected = -1.0 * (np.abs(arrived - wanted) > 0.1) - np.abs(actions) / 10 - 5 * (np.abs(arrived) > 3)

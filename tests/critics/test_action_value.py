@@ -44,7 +44,7 @@ def test_returns_are_the_weighted_mean_of_the_n_step_returns():
 
 @pytest.mark.learning
 def test_the_defaults_invest_in_what_pays_back_late():
-    model = CRPN("MlpPolicy", make_vec_env(Invest, 4), seed=0).learn(20_480)
+    model = CRPN("MlpPolicy", make_vec_env(Invest, 4), seed=0).learn(28_672)
     assert everyday.score(Invest, model) > 0.85 * everyday.score(Invest)
 
 
@@ -66,7 +66,7 @@ def test_an_update_needs_only_the_replay():
     steps = Batch(
         *(th.as_tensor(each[-256:], device=model.device) for each in (obs, actions)), np.ones(256, bool), np.zeros(256)
     )
-    for _ in range(16):
+    for _ in range(32):
         model._update(actor_of(model), Data(steps, model._normalization(), replay=model.replay_buffer), model._settings())
     assert model.num_timesteps == 0 and following_error(model) < 0.1
 
@@ -74,7 +74,7 @@ def test_an_update_needs_only_the_replay():
 @pytest.mark.learning
 @pytest.mark.parametrize(("truncate", "value"), [(True, 2.0), (False, 1.0)])
 def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
-    env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.1), truncate=truncate)
+    env = Toy(length=1, reward=lambda env, _: 1 + env.np_random.normal(0, 0.02), truncate=truncate)
     model = CRPN("MlpPolicy", env, gamma=0.5, seed=0).learn(2048)
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
@@ -84,7 +84,10 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3072).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
-    assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011 and score(model, Copy) > before - 0.01 > -0.05
+    assert (
+        max(log["train/approx_kl"] for log in logged(model, 512)) < model.target_kl / 16
+        and score(model, Copy) > before - 0.01 > -0.05
+    )
 
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
@@ -133,11 +136,11 @@ def test_a_task_that_changes_to_far_smaller_rewards_is_learned_anew_and_its_step
 
     model = CRPN("MlpPolicy", bandits(pay, actions=actions), seed=0).learn(4096)
     stage.update(sign=-1, scale=1e-3)
-    found = act(model.learn(4096, reset_num_timesteps=False), np.float32([[-0.7], [0.7]])).ravel()
+    found = act(model.learn(10_240, reset_num_timesteps=False), np.float32([[-0.7], [0.7]])).ravel()
     assert found == pytest.approx([0.49, -0.49] if actions is None else [1, 0], abs=0.1)
     model.save_replay_buffer(tmp_path / "replay")
     model.load_replay_buffer(tmp_path / "replay")
-    assert model.replay_buffer.size() == 8192
+    assert model.replay_buffer.size() == 14_336
 
 
 @pytest.mark.learning

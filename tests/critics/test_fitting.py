@@ -59,11 +59,12 @@ def test_the_gradients_are_autograds_in_float64(space, extractor, layers, model)
     errors, own = (knee * exponent.sinh() - returns) / exponent.cosh().detach(), outputs["variance"].exp()
     variance = own + heads.FLOOR * own.mean().detach() + heads.MIN_VARIANCE
     shares = variance.detach() ** (heads.BETA - 1) / (variance.detach() ** (heads.BETA - 1)).sum()
-    centered = errors - (shares * errors).sum().detach()
+    centered = errors - (shares * errors).sum().detach().clamp(-heads.MAX_OFFSET, heads.MAX_OFFSET)
+    size = (shares * centered**2).sum().detach().sqrt().clamp(min=1)
     surprise = (centered**2 / variance).detach().clamp(max=heads.MAX_SURPRISE)
     others = (surprise * variance.detach() / variance + variance.log()).sum()
     others += sum((weights[name] * (outputs[name] - targets[name]) ** 2).sum() for name in names)
-    loss = ((shares * centered**2).sum() + (shares * variance).sum().detach() / count * others) / 2
+    loss = ((shares * centered**2).sum() / size + (shares * variance).sum().detach() / count * others) / 2
 
     found, found_errors = fitting.gradients(network, Examples(states, inputs, columns, returns, ages, targets, weights))
     th.testing.assert_close(found, list(th.autograd.grad(loss, trained, materialize_grads=True)), rtol=0, atol=1e-9)
@@ -82,7 +83,7 @@ def values_of(network, count):
 def fitted(states, returns):
     network = QNetwork(spaces.Discrete(int(states.max()) + 1), None, [16], actions())
     optimizer = Soap(network)
-    for rate in np.geomspace(1e-2, 3e-4, 100):
+    for rate in np.geomspace(2e-2, 3e-4, 200):
         fitting.fit(network, optimizer, table(states, returns), th.randperm(len(states)), [rate] * 4)
     return values_of(network, int(states.max()) + 1)
 
@@ -122,6 +123,7 @@ def test_the_inputs_unit_does_too_and_the_near_values_stay_as_they_were():
     network, rng = QNetwork(BOX, None, [8], actions()), np.random.default_rng(0)
     network.heads.value.weight.data.normal_()
     far, near = (np.float32(rng.normal(0, spread, (500, 5))) for spread in (100, 1))
+    far -= far.mean(0)
     network.observe(far, far)
     probes = th.from_numpy(near[:20] / 3)
     before = network.at(network.prepare(probes))(th.zeros(20, 0))

@@ -37,9 +37,9 @@ def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():
 @pytest.mark.learning
 @pytest.mark.parametrize("sign", [1, -1], ids=["loss", "prize"])
 def test_a_rare_event_counts_for_its_expectation(sign):
-    """Of an action u in 0 to 1, the usual reward is u and the mean -3 u, or both their opposites."""
+    """Of an action u in 0 to 1, the usual reward is u and the mean -9 u, or both their opposites."""
     env = bandits(
-        lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.04 * action[0])), actions=Box(0, 1, (1,))
+        lambda obs, action, rng: sign * (action[0] - 100 * (rng.random() < 0.1 * action[0])), actions=Box(0, 1, (1,))
     )
     assert act(CRPN("MlpPolicy", env, seed=0).learn(8192)).mean() == pytest.approx(float(sign < 0), abs=0.15)
 

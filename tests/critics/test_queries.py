@@ -24,7 +24,7 @@ def test_the_value_of_each_choice_is_its_reward_in_the_environments_units(tmp_pa
 @pytest.mark.learning
 def test_continuous_actions_are_valued_in_their_own_units_one_or_many():
     env = bandits(lambda obs, action, rng: -((action[0] - 2) ** 2), actions=spaces.Box(0, 4, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0).learn(1024)
+    model = CRPN("MlpPolicy", env, seed=0).learn(3072)
     np.testing.assert_allclose(model.action_values([0.0], [[1], [2], [3.5]]), [-1, 0, -2.25], atol=0.15)
     assert np.shape(model.action_values([0.0], [2.0])) == ()
     with pytest.raises(ValueError, match=r"action_values\(obs, actions\)"):

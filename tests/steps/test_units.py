@@ -47,11 +47,11 @@ def test_one_outlying_frame_hardly_moves_the_statistics(when):
     assert moments.mean.abs().max() < 0.1 and moments.std.max() < 0.7 and moments.scale.max() < 0.7
 
 
-def cloned(algorithm, **settings):
+def cloned(algorithm, epochs=100, **settings):
     model = algorithm("MlpPolicy", "CartPole-v1", n_steps=512, seed=0, device="cpu", **settings)
     obs = th.randn(512, 4) * th.tensor([0.5, 0.5, 0.05, 0.5])
     expert, optimizer = (obs @ th.tensor([0.1, 0.5, 10.0, 1.5]) > 0).long(), th.optim.Adam(model.policy.parameters(), 3e-3)
-    for _ in range(100):
+    for _ in range(epochs):
         optimizer.zero_grad()
         (-model.policy.evaluate_actions(obs, expert)[1].mean()).backward()
         optimizer.step()
@@ -81,7 +81,7 @@ def test_the_whole_update_of_a_cloned_policy_is_within_the_limit(algorithm, sett
 
 @pytest.mark.learning
 def test_under_the_action_value_critic_a_cloned_policys_units_hardly_move():
-    model = cloned(CRPN, n_critic_updates=1).learn(1)
+    model = cloned(CRPN, 400, n_critic_updates=1).learn(1)
     standardizer = model.policy.unit_scaling.observations[0]
     before = standardizer.units()
     model.learn(4096, reset_num_timesteps=False)
@@ -118,7 +118,7 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
         lambda rng: np.float32([next(clock) > quiet_steps and rng.random() < 0.2]),
         actions=spaces.Box(0, 1000, (1,)),
     )
-    model = CRPN("MlpPolicy", env, seed=0).learn(10_240)
+    model = CRPN("MlpPolicy", env, seed=0).learn(20_480 if quiet_steps else 8192)
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 
