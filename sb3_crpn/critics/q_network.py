@@ -19,7 +19,7 @@ from sb3_crpn.policies.moments import NO_CLIP, Moments, Standardizers
 from sb3_crpn.policies.shapes import flat_size, flattened, parts_of
 
 N_FACTORS = 16  # of each side of the products
-FACTOR_BOUND = 4.0
+FACTOR_BOUND = 12.0
 INPUT_KNEE = 4.0  # deviations
 VALUE_KNEE = 4.0
 SWAPPED_ROWS = 2048  # at once
@@ -127,7 +127,7 @@ class QNetwork(nn.Module):
         return th.addmm(self.first.bias, features, weight.T)
 
     def factors(self, sums: th.Tensor) -> th.Tensor:
-        """``l`` and ``r``. They are bounded at about the edge of the data, or the products could diverge."""
+        """``l`` and ``r``. They are bounded beyond the edge of the data, or the products could diverge."""
         return FACTOR_BOUND * (sums[..., self.layers[0] :] / FACTOR_BOUND).tanh()
 
     def last_features(self, sums: th.Tensor) -> th.Tensor:

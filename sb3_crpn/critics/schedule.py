@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sb3_crpn.parts import Settings
 
-WARM_UP_STEPS = 2048
+WARM_UP_STEPS = 4096
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 CLEAR_SHARE = 0.5  # of new returns' variance, explained
 MIN_SIGNAL = 0.1
@@ -31,7 +31,7 @@ class Schedule(NamedTuple):
         :param error: The critic's squared error on new steps, as a share of the returns' variance
         """
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
-        progress = n_rows / min(WARM_UP_STEPS * 20**skill, capacity)
+        progress = n_rows / min(WARM_UP_STEPS * 10**skill, capacity)
         warm_up = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
         decay = min(MATURE_STEPS / experience, 1.0) ** 0.5
         # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it

@@ -85,14 +85,14 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
     assert (
-        max(log["train/approx_kl"] for log in logged(model, 512)) < model.target_kl / 16
+        max(log["train/approx_kl"] for log in logged(model, 512)) < model.target_kl / 64
         and score(model, Copy) > before - 0.01 > -0.05
     )
 
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
     def first_limit(gain):
-        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=1500, n_critic_updates=1, noise=0.1, seed=0)
+        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=3000, n_critic_updates=1, noise=0.1, seed=0)
         model.policy.action_net.weight.data += gain
         return logged(model, 1)[0]["train/kl_limit"]
 
