@@ -13,8 +13,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from sb3_crpn.rollouts.noise import Holding
-
 #: For each mechanism, the arguments or the names under ``sb3_crpn`` that switch it off, and their values
 OFF: dict[str, dict[str, Any]] = {
     "curvature": dict(hessian=None),
@@ -36,9 +34,8 @@ OFF: dict[str, dict[str, Any]] = {
     "trace-cuts": {"actions.gaussian.MIN_TRACE": 1.0, "actions.categorical.CUT": 0.0},
     "longest-move": {"actions.gaussian.MAX_MOVE": 1e6},
     "noise-for-error": {"actions.noise.ERROR_SHARE": 0.0},
-    "wide-start": {"exploration.search.WIDE_STEPS": 0},
-    "search": {"exploration.search.MIN_WEIGHT": 1.0},
-    "holding": {"exploration.search.Search.holding": lambda *_: Holding()},
+    "wide-start": {"critics.schedule.WIDE_STEPS": 0},
+    "search": {"exploration.search.MIN_NEED": 1.0},
 }
 
 

@@ -80,8 +80,9 @@ class GaussianActions:
 
         # At first the value is averaged over all of a wide noise, so that the higher of two peaks wins
         smoothing = max(SMOOTHING, exploring.width * min(SMOOTHING_STEPS / exploring.experience, 1.0) ** 2)
-        near = (mean + smoothing * std * draws).requires_grad_()
+        near = (free := mean + smoothing * std * draws).clamp(units.low, units.high).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
+        slopes = slopes * (slopes * (free - near) >= 0)  # beyond a bound, only a slope that leads back counts
         steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
         if curved and steepness:  # at the noise's own scale, by Stein's lemma

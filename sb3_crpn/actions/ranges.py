@@ -18,6 +18,7 @@ from sb3_crpn.rollouts.rollout import Rollout
 WIDE_RADIUS = 4.0
 FACTOR = 3.0
 CORRELATION = 0.7
+TRIAL_NOISE = 0.5  # of the narrowed radius
 MIN_STEPS = 32  # fewer are no evidence
 LONGEST_WAIT = 2000  # steps of each environment, for an episode to end
 
@@ -42,7 +43,7 @@ class ActionRange(Part):
         self._seen: list[np.ndarray] = []
 
     @th.no_grad()
-    def search(self, policy: ActorCriticPolicy, rollout: Rollout) -> bool:
+    def search(self, policy: ActorCriticPolicy, rollout: Rollout, initial_noise: float) -> bool:
         """Go on with the trial. True if there is one, and so nothing to learn from this rollout."""
         if self.stage in ("narrowed", "whole"):
             return False
@@ -74,7 +75,7 @@ class ActionRange(Part):
             self.stage = "narrowed"
             return False
         self.stage = "whole"
-        _restore(policy)
+        _restore(policy, initial_noise)
         return True
 
     def _whole_episodes(self, rollout: Rollout, sizes: np.ndarray) -> np.ndarray | None:
@@ -154,16 +155,16 @@ def _size_explains(sizes: np.ndarray, rewards: np.ndarray) -> bool:
 
 
 def _narrow(policy: ActorCriticPolicy) -> None:
-    """Towards zero."""
+    """Towards zero. The noise is kept until it fills the range, so that the trial comes to show all of that."""
     scaling, origin = scaling_of(policy), _origin(policy)
     factor = th.where(_wide(policy), scaling.action_radius.clamp(1, FACTOR), 1.0)
     scaling.action_center.copy_(origin + (scaling.action_center - origin) / factor)
     scaling.action_radius /= factor
-    policy.log_std.sub_(factor.log())
+    policy.log_std.copy_(th.where(factor > 1, policy.log_std.minimum((TRIAL_NOISE * scaling.action_radius).log()), policy.log_std))
 
 
-def _restore(policy: ActorCriticPolicy) -> None:
+def _restore(policy: ActorCriticPolicy, noise: float) -> None:
     scaling, (center, radius, *_) = scaling_of(policy), _whole_range(policy)
-    policy.log_std.add_((radius / scaling.action_radius).log())
+    policy.log_std.copy_((noise * radius).log())
     scaling.action_center.copy_(center)
     scaling.action_radius.copy_(radius)

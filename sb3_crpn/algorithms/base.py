@@ -23,7 +23,6 @@ from torch.utils._pytree import tree_map_only
 from sb3_crpn.algorithms.configured import Configured
 from sb3_crpn.algorithms.files import replacing
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
-from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Data
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies import prediction
@@ -152,11 +151,12 @@ class PolicyGradient(Configured):
         """Those that play the next rollout where they are not the policy's own, which callbacks see."""
         return dict
 
+    def _holding(self) -> Holding:
+        return Holding()
+
     def _play(self, env: VecEnv, quota: Quota, weights: Weights, watched: bool) -> Iterator[Step]:
         policy, noise = uncompiled(self.policy), self._collector.noise
-        noise.rng, noise.holding, masked = self._rng, Holding(), scaling_of(policy).needs_masks
-        if (replay := self._replay()) and isinstance(critic := self._parts.critic, ActionValueCritic):
-            noise.holding = critic.search.holding(replay)
+        noise.rng, noise.holding, masked = self._rng, self._holding(), scaling_of(policy).needs_masks
         if self.act_in_workers:
             return play_in_workers(env, policy, quota, noise, masked, weights)
         return self._collector.play(env, policy, self._last_obs, self._last_episode_starts, masked, weights, watched)
@@ -282,7 +282,7 @@ class PolicyGradient(Configured):
         """Whether the rollout went to the trial of a narrower range. Steps from a wider one would only blind the critic."""
         if not self.scale_actions or "log_std_init" in self.policy_kwargs:
             return False
-        trying = self._parts.action_range.search(uncompiled(self.policy), rollout)
+        trying = self._parts.action_range.search(uncompiled(self.policy), rollout, self._recipe.initial_noise)
         if self._parts.action_range.stage == "narrowing" and (replay := self._replay()):
             replay.forget_played()
         return trying

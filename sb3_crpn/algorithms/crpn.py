@@ -20,6 +20,7 @@ from sb3_crpn.critics import queries
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Critic, Data
 from sb3_crpn.estimators.checks import check_second_derivatives
+from sb3_crpn.exploration.search import Search
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, uncompiled
@@ -27,6 +28,7 @@ from sb3_crpn.replay import goals
 from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.rollouts.acting import Weights
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.rollouts.noise import Holding
 from sb3_crpn.solvers import CubicSolver
 from sb3_crpn.solvers.dense import check_dense_size
 from sb3_crpn.steps.averaging import Averaging
@@ -44,6 +46,7 @@ class CubicParts(Parts):
     rule: CubicRule
     smoothing: Smoothing = field(default_factory=Smoothing)
     averaging: Averaging = field(default_factory=Averaging)
+    search: Search = field(default_factory=Search)
 
 
 class CRPN(PolicyGradient):
@@ -291,11 +294,16 @@ class CRPN(PolicyGradient):
         return queries.action_values(critic.network, model, policy, normalization, observation, actions, action_masks)
 
     def _playing_weights(self) -> Weights:
+        if self._actor and self._actor.describes(uncompiled(self.policy)) and (scout := self._parts.search.playing(self._actor)):
+            return partial(scout.weights, self._actor)
         if not self._parts.averaging.has_lead(self._settings()):
             return dict
         policy = uncompiled(self.policy)
         actor = self._actor if self._actor and self._actor.describes(policy) else Actor.at(policy, self._last_obs)
         return partial(self._parts.averaging.latest_weights, actor)
+
+    def _holding(self) -> Holding:
+        return self._parts.search.holding
 
     def _check_actor(self, actor: Actor, sample: Batch) -> None:
         if self.solver == "dense":
@@ -308,7 +316,7 @@ class CRPN(PolicyGradient):
         average = parts.averaging.move_to_latest(actor, data.steps, settings)
         move = Move(actor, data.steps, settings)
         settings = parts.smoothing.skipping_hessian(settings)
-        signal = parts.critic.update(data, actor, settings)
+        signal = parts.critic.update(data._replace(sparsity=parts.search.need), actor, settings)
         estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, data, settings)
         coordinates = parts.norm.coordinates(actor, estimate, settings)
         model, trust = parts.smoothing.model(estimate, coordinates, settings)
@@ -317,13 +325,19 @@ class CRPN(PolicyGradient):
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
         kl = move.take(proposal.step, proposal.kl, bounds.limit, signal.units_share, signal.recent)
         if average:
+            average = average._replace(parameters=move.carried(average.parameters))
             kl = parts.averaging.move_to_average(actor, average, bounds.limit)
+        if isinstance(parts.critic, ActionValueCritic):
+            if scout := parts.search.fitting(actor):
+                scout.theta = move.carried(scout.theta)
+            parts.search.update(data, actor, parts.critic, self.n_envs, settings)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),
             approx_kl=kl,
             entropy=move.meter.entropy(),
             gradient_noise_share=noise_share(estimate, coordinates),
+            search_share=parts.search.share if data.replay else None,
             critic=signal.report,
             solve=SolveStatistics.of(proposal, bounds, trust),
             stationary=proposal.stationary,

@@ -57,6 +57,7 @@ class Statistics:
     gradient_noise_share: float | None = None
     clipped_action_share: float | None = None
     std: float | None = None
+    search_share: float | None = None
     update_skipped: int = 0
     critic: CriticReport | None = None
     solve: SolveStatistics | None = None

@@ -2,8 +2,9 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -11,47 +12,32 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.actions.base import Exploring
+from sb3_crpn.actions.base import ActionModel, Exploring
 from sb3_crpn.actions.noise import NewtonNoise
-from sb3_crpn.critics import fitting, scale, targets
 from sb3_crpn.critics.base import CriticReport, Data, Signal
-from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.outliers import RewardLimit
+from sb3_crpn.critics.q_fit import Lesson, QFit
 from sb3_crpn.critics.q_network import QNetwork
-from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler, Seen
-from sb3_crpn.critics.schedule import Schedule
+from sb3_crpn.critics.sampling import ReplaySampler
+from sb3_crpn.critics.schedule import Schedule, wide_start
 from sb3_crpn.critics.soap import Soap
 from sb3_crpn.critics.value_network import fit_values, generalized_advantages
-from sb3_crpn.exploration.search import Search
-from sb3_crpn.parts import Part, Recipe, Settings
+from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.actor import Actor, portable_kernels
 from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
 from sb3_crpn.policies.scaling import ActionUnits
 from sb3_crpn.policies.shapes import flat_size, has_frames
-from sb3_crpn.replay.store import Segments
 from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.rollout import Buffer
 
 MAX_FEATURES = 2**16
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
-ROUND = 8192  # samples between fresh targets
-PASSES = 2  # over each round's examples
-PROBED_ROWS = 1024
 MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
-ERROR_MOVE = 0.1  # in one update
-FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 SKILLED_UNITS_SHARE = 1e-6  # of the move of the policy's statistics, under full prior skill
 FOCUS_STEPS, FOCUS_EPISODES = 1024, 8  # the least that shows where the policy now plays
-
-
-class Latest(NamedTuple):
-    """The ids of the first step that has not been fitted yet, and of the first that shows where the policy now plays."""
-
-    new: int
-    recent: int
 
 
 def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
@@ -62,6 +48,12 @@ def _extractor_like(policy: ActorCriticPolicy) -> BaseFeaturesExtractor:
     """A new one. A network among its arguments is the policy's too, and is copied, or the critic would train the policy."""
     extractor, taken = policy.make_features_extractor(), {*policy.parameters(), *policy.buffers()}
     return copy.deepcopy(extractor) if taken & {*extractor.parameters(), *extractor.buffers()} else extractor
+
+
+def _blank(policy: ActorCriticPolicy, actions: ActionModel, layers: Sequence[int], own_extractor: bool) -> QFit:
+    extractor = _extractor_like(policy) if own_extractor else None
+    network = QNetwork(policy.observation_space, extractor, layers, actions, policy.normalize_images).to(policy.device)
+    return QFit(network, Soap(network, one_hot=[network.first] * network.looks_up))
 
 
 def obstacle(policy: ActorCriticPolicy) -> str | None:
@@ -75,30 +67,23 @@ def obstacle(policy: ActorCriticPolicy) -> str | None:
 
 
 @dataclass
-class ActionValueCritic(Part):
+class ActionValueCritic(QFit):
     """
-    Peng's Q(lambda), with one network and no target network. It also teaches the policy's value network what it
-    knows, which fills the buffer's values and advantages. The replay is saved apart from the model.
+    Of the environment's own rewards. It also teaches the policy's value network what it knows, which fills the buffer's
+    values and advantages. The replay is saved apart from the model.
 
     :param action_model: A key of ``ACTION_MODELS``
     :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
     :param experience: The steps that it has been shown, whether or not the replay still has them
-    :param error: A running median of its squared error on steps that it has not been fitted to, in standardized units
-    :param value_range: What the rewards so far allow. An estimate beyond it is an error, which is not passed on.
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
 
-    action_model: InitVar[str]
-    network: QNetwork
-    optimizer: Soap
+    action_model: InitVar[str] = field(kw_only=True)
     reward_limit: RewardLimit = field(default_factory=RewardLimit)
     prior_skill: float = 0.0
     experience: int = 0
-    error: float = 0.0
-    value_range: tuple[float, float] = (math.inf, -math.inf)
     noise: NewtonNoise = field(default_factory=NewtonNoise)
-    search: Search = field(default_factory=Search)
 
     def __post_init__(self, action_model: str) -> None:
         self._action_model = action_model
@@ -128,10 +113,15 @@ class ActionValueCritic(Part):
     @classmethod
     def build(cls, policy: ActorCriticPolicy, recipe: Recipe) -> "ActionValueCritic":
         actions = ACTION_MODELS[str(recipe.action_model)](policy)
-        extractor = _extractor_like(policy) if recipe.critic_extractor else None
-        network = QNetwork(policy.observation_space, extractor, recipe.critic_layers, actions, policy.normalize_images)
-        network.to(policy.device)
-        return cls(str(recipe.action_model), network, Soap(network, one_hot=[network.first] * network.looks_up))
+        blank = _blank(policy, actions, recipe.critic_layers, recipe.critic_extractor)
+        return cls(blank.network, blank.optimizer, action_model=str(recipe.action_model))
+
+    def actions(self, policy: ActorCriticPolicy) -> ActionModel:
+        return ACTION_MODELS[self._action_model](policy)
+
+    def blank(self, policy: ActorCriticPolicy) -> QFit:
+        """Another of its shape, which has learned nothing."""
+        return _blank(policy, self.actions(policy), self.network.layers, self.network.extractor is not None)
 
     def advantages(self, buffer: Buffer, policy: ActorCriticPolicy, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
         return generalized_advantages(buffer, policy, self.reward_limit, settings)
@@ -147,8 +137,9 @@ class ActionValueCritic(Part):
             self._meet(actor, data.steps, settings)
         self.experience += len(new)
         self.reward_limit = self.reward_limit.after(replay.outcomes(new)[0])
-        sampler = ReplaySampler(data, self.network, ACTION_MODELS[self._action_model](actor.policy), actor, settings.rng)
-        recent = replay.recent_steps(FOCUS_STEPS, FOCUS_EPISODES)
+        sampler = ReplaySampler(data, self.network, self.actions(actor.policy), actor, settings.rng)
+        # While rewards are sparse, old steps count as recent ones do, or a prize that was seen once would be forgotten
+        recent = replay.recent_steps(max(FOCUS_STEPS, int(data.sparsity * replay.size())), FOCUS_EPISODES)
         recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
         if settings.normalize_observations or self.network.extractor is None:
             self.network.observe(replay.observations(new), recent_obs)
@@ -156,11 +147,24 @@ class ActionValueCritic(Part):
         schedule = Schedule.of(
             replay.end - replay.first, replay.capacity, self.experience, self.prior_skill, self.error, settings
         )
-        self.search = self.search.after(replay, new, schedule.warm_up * (1 - self.prior_skill))
-        loss = self._fit(sampler, schedule, Latest(new[0], recent[0]), min(len(new), MAX_NEW_STEPS), settings)
+        lesson = Lesson(
+            lambda segments, _: self.reward_limit.clip(segments.rewards),
+            settings.gamma,
+            schedule.gae_lambda,
+            schedule.learning_rate,
+            settings.n_critic_updates * min(len(new), MAX_NEW_STEPS),
+            settings.batch_size,
+            new[0],
+            recent[0],
+            age_weight=1 - data.sparsity,
+        )
+        loss = self.fit(sampler, lesson)
+        with portable_kernels(self.network):
+            obs, values = sampler.state_values()
+        fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
 
         states = sampler.states()
-        width = self.search.width(replay, self.experience) * (1 - self.prior_skill)
+        width = wide_start(replay, self.experience) * (1 - self.prior_skill)
         exploring = Exploring(self.experience, self.error**0.5, width, self.noise, states.visits)
         local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings)
         kl_limit = math.inf
@@ -170,7 +174,7 @@ class ActionValueCritic(Part):
             states.steps,
             self.error**0.5 * float(self.network.values.std),
             kl_limit,
-            CriticReport(schedule.learning_rate, loss, 1 - self.error, self.search.weight),
+            CriticReport(schedule.learning_rate, loss, 1 - self.error),
             local,
             SKILLED_UNITS_SHARE**self.prior_skill,
             data.normalization.to_policy(recent_obs),
@@ -186,62 +190,3 @@ class ActionValueCritic(Part):
         if isinstance(own, th.distributions.Normal) and (respect := 1.0 if settings.keeps_noise else self.prior_skill):
             self.noise.max_noise = (own.scale / ActionUnits.of(actor.policy).radius).mean(0) ** respect
 
-    def _fit(self, sampler: ReplaySampler, schedule: Schedule, latest: Latest, n_new: int, settings: Settings) -> float:
-        """In rounds, each with fresh targets. Gives the last one's mean squared error."""
-        n_samples, size = settings.n_critic_updates * n_new, settings.batch_size
-        n_rounds = math.ceil(n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), size))
-        per_round = max(n_samples // n_rounds, size)
-        n_batches, loss = round(per_round / size), 0.0
-        rates = schedule.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
-        with portable_kernels(self.network):
-            for own_rates in rates.reshape(n_rounds, n_batches).tolist():
-                segments = sampler.segments(max(per_round // PASSES, size))
-                if found := self._examples(sampler, segments, settings.gamma, schedule.gae_lambda, latest):
-                    examples, steps = found
-                    order = np.concatenate([settings.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
-                    loss = fitting.fit(self.network, self.optimizer, examples, sampler.tensor(order), own_rates)
-                latest = latest._replace(new=sampler.replay.end)
-        obs, values = sampler.state_values()
-        fit_values(sampler.actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
-        return loss
-
-    def _rewards(self, sampler: ReplaySampler, segments: Segments, seen: Seen) -> np.ndarray:
-        """With wild ones clipped, and with the search's bonus."""
-        limit = self.reward_limit
-        rewards = limit.clip(segments.rewards)
-        if self.search.weight:
-            bonus = self.search.bonus(sampler.replay.summary(limit.bounds), min(limit.largest, limit.limit))
-            rewards += bonus * segments.goes_on * sampler.novelty(seen)
-        return rewards
-
-    @th.no_grad()
-    def _examples(
-        self, sampler: ReplaySampler, segments: Segments, gamma: float, gae_lambda: float, latest: Latest
-    ) -> tuple[Examples, np.ndarray] | None:
-        """
-        And the places of the steps among their rows, unless all returns have been equal so far. The values' level and unit
-        follow the returns first, and the error on new steps is measured.
-        """
-        network, values = self.network, self.network.values
-        seen, steps = sampler.look_at(segments), np.flatnonzero(segments.is_step)
-        segments = segments._replace(rewards=self._rewards(sampler, segments, seen))
-        self.value_range = targets.value_range(self.value_range, segments.rewards[steps], segments.terminated[steps], gamma)
-        found = sampler.returns(segments, seen, gamma, gae_lambda, self.value_range)
-        # While rewards are sparse the age is hidden, so that a prize that was seen once still counts
-        heed_age = 1 - self.search.need
-
-        if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, heed_age)
-            rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
-            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
-            shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
-            if len(new := steps[segments.ids[steps] >= latest.new][:PROBED_ROWS]) > 1:
-                error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
-                self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
-        else:
-            shift = (found.returns - found.state_values)[steps].mean() / max(1 - found.reach[steps].mean(), 1e-3)
-        shift = float(np.clip(float(values.mean) + shift, *self.value_range)) - float(values.mean)
-        values.mean += shift
-        found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
-        scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= latest.recent]])
-        return (sampler.examples(segments, seen, found, heed_age), steps) if values.std else None

@@ -22,6 +22,7 @@ class Data(NamedTuple):
     What an update learns from: a rollout, or else a replay.
 
     :param steps: The new ones, as the policy sees them. The size of the update is measured on them.
+    :param sparsity: From 0 to 1, how little the rewards have said so far
     """
 
     steps: Batch
@@ -29,6 +30,7 @@ class Data(NamedTuple):
     rollout: Rollout | None = None
     replay: Store | None = None
     hindsight: Hindsight | None = None
+    sparsity: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,6 @@ class CriticReport:
     learning_rate: float | None = None
     value_loss: float | None = None
     explained_variance: float | None = None
-    novelty: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The network of the action-value critic."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,16 +95,12 @@ class QNetwork(nn.Module):
         seen_before = all(each.count for each in self.observations)
         self.observations.observe(self._in_unit_range(new), keep_whole=self.extractor is not None)
         self.observations.focus(self._in_unit_range(recent))
-        ends = dict(zip(parts_of(self.space), accumulate(map(flat_size, parts_of(self.space).values())), strict=True))
-        for key, standardizer in self.observations.by_key().items():
-            standardizer.move(old := standardizer.units(), share=1.0)
+        if self.extractor is None and seen_before and len(self.observations):
+            self.observations.narrow(self.space).absorb(self.first.weight[:, : self.n_features], self.first.bias)
+        for standardizer in self.observations.by_key().values():
+            standardizer.move(standardizer.units(), share=1.0)
             if self.extractor is None:
                 standardizer.clip.fill_(NO_CLIP)  # they are compressed instead
-            if self.extractor is None and seen_before:
-                weights = self.first.weight[:, ends[key] - old.shift.numel() : ends[key]]
-                wider = old.scale.maximum(standardizer.scale)
-                self.first.bias.addmv_(weights, ((standardizer.shift - old.shift) / wider).flatten())
-                weights *= (standardizer.scale / wider).flatten()
 
     def prepare(self, obs: Any) -> PyTorchObs:
         """The part of the work on observations that has no weights, and so is done once for a round of minibatches."""
@@ -113,6 +109,11 @@ class QNetwork(nn.Module):
         if self.looks_up:
             return obs.long().flatten()
         return heads.compressed(flattened(self.space, self.observations(self._in_unit_range(obs)), th), float(self.knees[0]))
+
+    def points(self, prepared: Any) -> th.Tensor:
+        """Where some states lie, for distances between them: their features or, if that is narrower, the first layer."""
+        narrow = self.extractor is None and not self.looks_up and self.n_features <= self.layers[0]
+        return prepared if narrow else self.at(prepared).sums
 
     def hidden_layers(self) -> list[tuple[Any, Any]]:
         """Each one's Linear and LayerNorm, which a SiLU follows."""

@@ -12,21 +12,19 @@ from sb3_crpn.critics import heads, targets
 from sb3_crpn.critics.base import Data
 from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
-from sb3_crpn.exploration.search import novelty
-from sb3_crpn.exploration.visits import choice_counts
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import choice_sizes, flat_size
 from sb3_crpn.replay.buffer import as_masks
 from sb3_crpn.replay.ring import Rows
 from sb3_crpn.replay.store import Segments
+from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 
 SEGMENT = 16  # steps that one return may look ahead
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
-N_REFERENCES = 256
 RECENT_STEPS = 1024
 RECENT_SHARE = 0.5
 
@@ -73,6 +71,7 @@ class ReplaySampler:
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.steps))
+        self.recent_share = RECENT_SHARE * (1 - data.sparsity)
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -83,7 +82,7 @@ class ReplaySampler:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
 
     def _draw(self, count: int) -> np.ndarray:
-        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
+        return self.replay.draw(count, self.rng, self.recent, self.recent_share)
 
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
         rows = self.replay.at(ids)
@@ -162,14 +161,6 @@ class ReplaySampler:
         blocks = [self._look_at(self._rows(segments.ids[part], segments.goals[part])) for part in parts]
         return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
 
-    def novelty(self, seen: Seen) -> np.ndarray:
-        """Of each row's next state."""
-        network = self.network
-        narrow = network.extractor is None and not network.looks_up and self.width <= network.layers[0]
-        points = seen.states if narrow else network.at(seen.states).sums
-        references = points[self.tensor(self.rng.integers(len(points), size=N_REFERENCES))]
-        return np.roll(novelty(points, references).cpu().numpy(), -1)
-
     def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
         """``bounds`` are those of the values."""
         values = self._in_reward_units(seen.values)
@@ -180,7 +171,7 @@ class ReplaySampler:
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values)
 
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, heed_age: float) -> Examples:
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, age_weight: float) -> Examples:
         """In the units that the values have now."""
         network, replay = self.network, self.replay
 
@@ -197,6 +188,6 @@ class ReplaySampler:
         if "state_value" in network.heads:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
             weights["state_value"] = column(segments.is_step)
-        ages = column(heed_age * (replay.end - 1 - segments.ids) / (replay.end - replay.first))
+        ages = column(age_weight * (replay.end - 1 - segments.ids) / (replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found, weights)

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from sb3_crpn.parts import Settings
+from sb3_crpn.replay.persistence import persistence
+from sb3_crpn.replay.store import Store
 
-WARM_UP_STEPS = 4096
+WARM_UP_STEPS = 2048
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 CLEAR_SHARE = 0.5  # of new returns' variance, explained
 MIN_SIGNAL = 0.1
+WIDE_STEPS = 4096  # beyond these, the wide noise of the start fades
 
 
 class Schedule(NamedTuple):
@@ -31,9 +34,18 @@ class Schedule(NamedTuple):
         :param error: The critic's squared error on new steps, as a share of the returns' variance
         """
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
-        progress = n_rows / min(WARM_UP_STEPS * 10**skill, capacity)
+        progress = n_rows / min(WARM_UP_STEPS * 20**skill, capacity)
         warm_up = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
         decay = min(MATURE_STEPS / experience, 1.0) ** 0.5
         # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it
         signal = min(max((1 - error) / CLEAR_SHARE, MIN_SIGNAL), 1.0)
         return cls(warm_up, warm_up * decay, settings.learning_rate * signal * decay, settings.gae_lambda * signal)
+
+
+def wide_start(replay: Store, experience: int) -> float:
+    """
+    From 0 to 1, how wide the noise should be. It starts wide where a step leaves no trace in the state: it does no harm
+    there, and finds the higher of two peaks.
+    """
+    early = min(WIDE_STEPS / experience, 1.0) ** 4
+    return early * (1 - persistence(replay)) if early > 0.02 else 0.0

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_crpn.migrations.policies import opens_older_standardizers
-from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, has_goals, is_image, part, parts_of
+from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, flat_size, has_goals, is_image, part, parts_of
 
 OBSERVATION_CLIP = 10.0
 NO_CLIP = 1e30
@@ -53,6 +53,18 @@ class Units(NamedTuple):
     shift: th.Tensor
     scale: th.Tensor
     clip: th.Tensor
+
+
+class Narrowing(NamedTuple):
+    """A move of the units of some flat features: the old ones are ``shift`` plus ``factor`` times the new."""
+
+    factor: th.Tensor
+    shift: th.Tensor
+
+    def absorb(self, weight: th.Tensor, bias: th.Tensor) -> None:
+        """Change a linear layer that reads those features, so that it gives what it gave before."""
+        bias.addmv_(weight, self.shift)
+        weight *= self.factor
 
 
 def _standardize(shift: np.ndarray, scale: np.ndarray, clip: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -150,6 +162,21 @@ class Standardizers(nn.ModuleList):
     def focus(self, recent: Any) -> None:
         for standardizer, samples in self._samples(recent):
             standardizer.focus(samples.float())
+
+    def narrow(self, space: spaces.Space, share: float = 1.0) -> Narrowing:
+        """
+        The part of a ``move`` that the next layer is to absorb: all but a wider scale. Absorbed, that would leave weights
+        that were fitted to a nearly still system to saturate once it moves.
+        """
+        found, standardizers, device = [], self.by_key(), next(self.buffers()).device
+        for key, part_space in parts_of(space).items():
+            if (each := standardizers.get(key)) is None:
+                found.append(th.tensor([[1.0], [0.0]], device=device).expand(2, flat_size(part_space)))
+                continue
+            each.move(old := each.units(), share)
+            each.restore(Units(each.shift, each.scale.minimum(old.scale), old.clip))
+            found.append((th.stack([each.scale, each.shift - old.shift]) / old.scale).flatten(1))
+        return Narrowing(*th.cat(found, 1))
 
     def _samples(self, obs: Any) -> Iterator[tuple[Any, th.Tensor]]:
         for key, standardizer in self.by_key().items():

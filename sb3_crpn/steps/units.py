@@ -6,12 +6,15 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
+from torch import nn
 
 from sb3_crpn.actions.noise import noise_floor
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.layers import only_flattens
-from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.layers import only_flattens, plain_class
+from sb3_crpn.policies.moments import Narrowing
+from sb3_crpn.policies.scaling import is_untrained, scaling_of
+from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.divergence import KLMeter
 
@@ -31,8 +34,30 @@ class Move:
     def __init__(self, actor: Actor, steps: Batch, settings: Settings):
         self.actor, self.steps, self.meter, self.spent = actor, steps, KLMeter(actor, steps), 0.0
         self._follows = settings.normalize_observations and len(scaling_of(actor.policy).observations) > 0
+        self._narrowed: tuple[nn.Linear, Narrowing] | None = None
         if self._follows and _observe(actor.policy, steps):
-            self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, settings.target_kl or math.inf) / 2)
+            if is_untrained(actor.policy, "action_net"):  # it has nothing to lose, and large inputs may saturate it
+                _follow(actor.policy, self.meter, 0.0, math.inf)
+                self.meter = KLMeter(actor, steps)
+            else:
+                self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, settings.target_kl or math.inf) / 2)
+
+    def carried(self, theta: th.Tensor) -> th.Tensor:
+        """Other values of the actor's parameters, changed with the units as its own have been."""
+        theta = theta.clone()
+        if self._narrowed is not None:
+            layer, narrowing = self._narrowed
+            pieces = dict(zip(self.actor.parameters, theta.split(self.actor.sizes), strict=True))
+            narrowing.absorb(pieces[layer.weight].view_as(layer.weight), pieces[layer.bias])
+        return theta
+
+    def _focus(self, recent: Any, share: float) -> None:
+        """Unless the first layer absorbs it, a move of the units drags the policy along, and can undo the step."""
+        standardizers = scaling_of(self.actor.policy).observations
+        standardizers.focus(recent)
+        if (layer := _first_layer(self.actor)) is not None:
+            self._narrowed = layer, standardizers.narrow(self.actor.policy.observation_space, share)
+            self._narrowed[1].absorb(layer.weight.data, layer.bias.data)
 
     def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0, recent: Any = None) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
@@ -44,19 +69,31 @@ class Move:
         if not units_share or not self._follows:
             return kl
         if recent is not None:
-            scaling_of(self.actor.policy).observations.focus(recent)
+            self._focus(recent, units_share)
         if limit < math.inf:
             return _follow(self.actor.policy, self.meter, kl, limit, units_share)
         _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL, units_share)
         return self.meter.so_far()
 
 
+def _is_stock(policy: ActorCriticPolicy) -> bool:
+    return only_flattens(policy.pi_features_extractor) and type(policy.mlp_extractor) is MlpExtractor
+
+
+def _first_layer(actor: Actor) -> nn.Linear | None:
+    """The one that reads the flat observation, if that is known, and if it has a bias and is trained."""
+    policy = actor.policy
+    if not _is_stock(policy) or policy.features_dim != flat_size(policy.observation_space):
+        return None
+    layer: Any = [*policy.mlp_extractor.policy_net, policy.action_net][0]
+    return layer if plain_class(layer) is nn.Linear and {layer.weight, layer.bias} <= set(actor.parameters) else None
+
+
 def _observe(policy: ActorCriticPolicy, steps: Batch) -> bool:
     """Merge observations into the statistics, which leaves the policy as it is. True if they are the first."""
-    stock = only_flattens(policy.pi_features_extractor) and type(policy.mlp_extractor) is MlpExtractor
     standardizers = scaling_of(policy).observations
     first = not all(each.count for each in standardizers)
-    standardizers.observe(steps.obs, keep_whole=not stock)  # to a network of the user's, whole numbers may be ids
+    standardizers.observe(steps.obs, keep_whole=not _is_stock(policy))  # to a network of the user's, whole numbers may be ids
     return first
 
 
