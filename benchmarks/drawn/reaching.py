@@ -3,24 +3,30 @@
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from benchmarks.drawn.base import Drawn
 
 
 class Prize(Drawn):
-    """Only one far spot in a room pays. There may be a small cost of effort, a lump sum, idle actions and sensors of noise."""
+    """
+    Only one far spot in a room pays, and a wall may stand in the way. The actions are amounts, or a choice of nine pushes.
+    There may be a small cost of effort, a lump sum, idle actions and sensors of noise.
+    """
 
     steps, length, episodes = 20_480, 150, 5
 
     def draw(self, rng: np.random.Generator) -> None:
         angle = rng.uniform(0, 2 * np.pi)
-        self.spot, self.radius = 0.75 * np.array([np.cos(angle), np.sin(angle)]), rng.uniform(0.15, 0.25)
+        self.ahead, self.aside = np.array([np.cos(angle), np.sin(angle)]), np.array([-np.sin(angle), np.cos(angle)])
+        self.spot, self.radius = 0.75 * self.ahead, rng.uniform(0.15, 0.25)
         trifles = dict(effort=0.01, lump=20, idle=4, clutter=6, end=1)
         self.facts = {name: size * bool(rng.random() < 0.4) for name, size in trifles.items()}
         self.noise, self.terminates = rng.choice([0, 1e-3]), bool(self.facts["end"])
+        self.chooses, self.wall = bool(rng.random() < 0.3), rng.uniform(0.3, 0.5) * (rng.random() < 0.3)
+        self.facts |= dict(idle=self.facts["idle"] * (not self.chooses), chooses=self.chooses, wall=round(self.wall, 2))
         self.observation_space = Box(-np.inf, np.inf, (5 + self.facts["clutter"],))
-        self.action_space = Box(-1, 1, (2 + self.facts["idle"],))
+        self.action_space = Discrete(9) if self.chooses else Box(-1, 1, (2 + self.facts["idle"],))
 
     def start(self) -> None:
         self.place, self.velocity = self.rng.normal(-0.8 * self.spot, 0.05), np.zeros(2)
@@ -29,13 +35,24 @@ class Prize(Drawn):
         return np.float32([*self.place, *self.velocity, self.age / self.length, *self.rng.normal(size=self.facts["clutter"])])
 
     def act(self, action: Any) -> float:
-        self.velocity = 0.7 * self.velocity + 0.3 * action[:2]
-        self.place = np.clip(self.place + 0.04 * self.velocity, -1, 1)
-        extras = self.facts["lump"] * (self.age == self.length - 1) - self.facts["effort"] * np.mean(np.square(action))
+        push = np.array(divmod(int(action), 3)) - 1 if self.chooses else action
+        self.velocity = 0.7 * self.velocity + 0.3 * push[:2]
+        place = np.clip(self.place + 0.04 * self.velocity, -1, 1)
+        if (place @ self.ahead) * (self.place @ self.ahead) <= 0 and abs(place @ self.aside) < self.wall:
+            place += (self.place - place) @ self.ahead * self.ahead  # it slides along the wall
+        self.place = place
+        extras = self.facts["lump"] * (self.age == self.length - 1) - self.facts["effort"] * np.mean(np.square(push))
         return (np.linalg.norm(self.place - self.spot) < self.radius) + extras
 
     def best(self) -> Any:
-        return np.append(np.clip(10 * (self.spot - self.place) - self.velocity, -1, 1), np.zeros(self.facts["idle"]))
+        side = self.place @ self.aside
+        behind = self.place @ self.ahead < 0 and abs(side) < self.wall
+        way = np.copysign(self.wall + 0.1, side) * self.aside - self.place if behind else self.spot - self.place
+        push = np.clip(10 * way - self.velocity, -1, 1)
+        return int((push.round() + 1) @ [3, 1]) if self.chooses else np.append(push, np.zeros(self.facts["idle"]))
+
+    def idle(self) -> Any:
+        return 4 if self.chooses else super().idle()
 
 
 class Goal(Drawn):
