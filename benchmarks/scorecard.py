@@ -8,26 +8,56 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import tasks, variants
 from benchmarks.drawn import FAMILIES
+from benchmarks.drawn.logs import Logs
+from benchmarks.drawn.mixed import InOneBox, Tend
 from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.suite import SUITES
 from benchmarks.training import PEER_BATCH, evaluate, make_agent
 
-GROUPS = [*FAMILIES, "mujoco", "dm_control"]
+GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
+LIVE_ROUNDS = 4
 SOLVED, NO_BETTER = 0.8, 0.05  # scores
+
+
+def action_of(model: Any, task: Any, packs: bool, obs: Any) -> Any:
+    if packs:
+        return InOneBox(task).action(model.predict(obs, deterministic=True)[0])
+    masks = dict(action_masks=task.action_masks()) if hasattr(task, "action_masks") else {}
+    return model.predict(obs, deterministic=True, **masks)[0]
+
+
+def run_from_logs(seed: int, variant: str) -> Record:
+    """The score is that of ``pretrain``, and ``live`` has those after each 1,024 steps of the environment."""
+    logs = Logs(seed)
+    task = logs.task
+    with variants.applied(variant) as settings:
+        model = make_agent("CRPN", "", type(task)(seed), seed, **settings)
+        model.replay_buffer.add_episodes(logs.episodes())
+        start, policy = time.process_time(), partial(action_of, model, task, False)
+        cost = dict(steps=model.pretrain().replay_buffer.size(), cpu=round(time.process_time() - start, 1))
+        scores = [task.score(policy)]
+        scores += [task.score(policy) for _ in range(LIVE_ROUNDS) if model.learn(1024, reset_num_timesteps=False)]
+    score, *live = (round(each, 3) for each in scores)
+    return dict(score=score, controller=round(task.score(logs.rule), 3), live=live, **logs.facts, **cost)
 
 
 def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Record:
     """``learner`` only marks the record."""
     warnings.simplefilter("ignore")
+    if group == "logs":
+        return run_from_logs(seed, variant)
     drawn = FAMILIES[group](seed) if group in FAMILIES else None
     make, n_envs = (partial(FAMILIES[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
+    if packs := isinstance(drawn, Tend) and variant in ("PPO", "one-box"):
+        make = lambda: InOneBox(Tend(seed))  # noqa: E731
     agent = "Stock PPO" if variant == "PPO" else "CRPN, memory" if group == "memory" else "CRPN"
     with variants.applied(variant) as settings:
         start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
@@ -36,14 +66,14 @@ def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Re
             steps=model.learn((drawn or SUITES[group][task]).steps).num_timesteps, cpu=round(time.process_time() - start, 1)
         )
     if drawn:
-        return dict(score=round(drawn.score(lambda obs: model.predict(obs, deterministic=True)[0]), 3), **cost)
+        return dict(score=round(drawn.score(partial(action_of, model, drawn, packs)), 3), **cost)
     marks = SUITES[group][task]
     final = evaluate(model, task, seed, marks.n_eval)
     return dict(score=round((final - marks.poor) / (marks.good - marks.poor), 3), final=final, **cost)
 
 
 def cases(group: str, first: int, n_draws: int, n_seeds: int) -> list[Record]:
-    names, count = ([group], n_draws) if group in FAMILIES else (SUITES[group], n_seeds)
+    names, count = ([group], n_draws) if group not in SUITES else (SUITES[group], n_seeds)
     return [dict(group=group, task=name, seed=seed) for seed in range(first, first + count) for name in names]
 
 
@@ -90,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=variants.__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join([*FAMILIES, *SUITES])}")
+    parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join([*FAMILIES, 'logs', *SUITES])}")
     parser.add_argument("--variants", nargs="+", default=["default"], help="name@commit reads that commit's records")
     parser.add_argument("--first", type=int, default=0, help="the first seed; tune on those under 20,000")
     parser.add_argument("--draws", type=int, default=12, help="of each family")
@@ -100,12 +130,13 @@ def main() -> None:
     parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
-    if unknown := set(args.groups) - {*FAMILIES, *SUITES}:
+    if unknown := set(args.groups) - {*GROUPS, *SUITES}:
         parser.error(f"there is no group {unknown.pop()!r}")
     wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
     wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}
     kept = read(RESULTS / "scorecard.jsonl")
     jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
+    jobs = [job for job in jobs if (job["group"], job["variant"]) != ("logs", "PPO")]
     if not args.no_train:
         run_missing(run, [job for job in jobs if not select(kept, **job)], args.results, args.workers)
     print(report(kept + read(args.results), wanted, args.variants))

@@ -1,5 +1,6 @@
 """
-Variants of the learner, made from outside it. A variant is "default", "PPO", or changes joined by commas. A change is
+Variants of the learner, made from outside it. A variant is "default", "PPO", "one-box" (which packs a choice with an amount into
+one Box, as PPO needs), or changes joined by commas. A change is
 
 - the name of a mechanism in ``OFF``, which is switched off,
 - an argument of CRPN, as in ``gamma=0.98``, or
@@ -7,7 +8,6 @@ Variants of the learner, made from outside it. A variant is "default", "PPO", or
 """
 
 import ast
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,30 +18,26 @@ OFF: dict[str, dict[str, Any]] = {
     "curvature": dict(hessian=None),
     "averaging": dict(averaging=0),
     "hindsight": dict(hindsight=False),
-    "shrinkage": dict(shrink_hessian=False),
     "traces": dict(gae_lambda=0),
     "products": {"critics.q_network.FACTOR_BOUND": 1e-6},
     "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},
     "focus": {"critics.scale.FOCUS": 1e30, "policies.moments.FOCUS": 1e30},
-    "level": {"critics.scale.LEVEL_RATE": 0.0},
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
-    "value-range": {"critics.targets.value_range": lambda *_: (-math.inf, math.inf)},
-    "changes": {"actions.gaussian.GaussianActions.heads": ()},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
     "signal-share": {"critics.schedule.MIN_SIGNAL": 1.0},
     "warm-up": {"critics.schedule.WARM_UP_STEPS": 1},
     "trace-cuts": {"actions.gaussian.MIN_TRACE": 1.0, "actions.categorical.CUT": 0.0},
-    "longest-move": {"actions.gaussian.MAX_MOVE": 1e6},
     "noise-for-error": {"actions.noise.ERROR_SHARE": 0.0},
     "wide-start": {"critics.schedule.WIDE_STEPS": 0},
-    "search": {"exploration.search.MIN_NEED": 1.0},
+    "improvement": {"actions.gaussian.REACH": 0.05, "actions.categorical.GREED": 0.0},
+    "search": {"exploration.search.ENOUGH_EVIDENCE": 0.0},
 }
 
 
 def changes_of(variant: str) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for change in [] if variant in ("default", "PPO") else variant.split(","):
+    for change in [] if variant in ("default", "PPO", "one-box") else variant.split(","):
         name, _, value = change.partition("=")
         if not value and name not in OFF:
             raise ValueError(f"{name!r} is no mechanism. They are: {', '.join(OFF)}.")

@@ -99,7 +99,7 @@ def _play(model: PolicyGradient, env: GymEnv | str, n_episodes: int) -> Batch:
     if venv is model.env:
         model._last_obs = None  # so that the next `learn` resets it
     policy, resolved = uncompiled(model.policy), Settings(np.random.default_rng(np.random.randint(2**31)), model.gamma, 0.0)
-    buffer = type(model.rollout_buffer)(1, policy.observation_space, model.action_space, model.device)
+    buffer = type(model.rollout_buffer)(1, policy.observation_space, policy.action_space, model.device)
     recorder = EpisodeRecorder(buffer, Quota(n_episodes=n_episodes, max_episode_steps=model.max_episode_steps), venv.num_envs)
     policy.set_training_mode(False)
     obs, masked = map_obs(np.array, venv.reset()), model._use_masking and offers_masks(venv, policy)

@@ -15,7 +15,8 @@ from sb3_crpn.policies.actor import uncompiled
 from sb3_crpn.policies.distributions import distribution_of
 from sb3_crpn.policies.memory import memory_in
 from sb3_crpn.policies.scaling import scaling_of
-from sb3_crpn.policies.shapes import choice_sizes, parts_of
+from sb3_crpn.policies.shapes import choice_sizes, leaves_of, parts_of
+from sb3_crpn.policies.structure import structure_of, unpacked_parts
 from sb3_crpn.rollouts.batch import to_tensor
 from sb3_crpn.rollouts.normalization import Normalization
 
@@ -46,15 +47,22 @@ class _Deterministic(th.nn.Module):
         extras = dict(zip(self.extras, inputs[len(self.keys) :], strict=True))
         obs: Any = parts.get(None, parts)
         if (memory := memory_in(self.policy.observation_space)) is None:
-            return (self._act(obs, extras.get("action_masks")),)
+            return self._in_parts(self._act(obs, extras.get("action_masks")))
         seen, state = memory.recall(obs, extras["state"], extras["episode_start"], th)
         actions = self._act(seen, extras.get("action_masks"))
-        return actions, memory.remember(obs, actions, state, th)
+        return *self._in_parts(actions), memory.remember(obs, actions, state, th)
+
+    def _in_parts(self, actions: th.Tensor) -> tuple[th.Tensor, ...]:
+        space = self.policy.action_space
+        return (actions,) if structure_of(space) is None else tuple(unpacked_parts(space, actions))
 
     def _act(self, obs: Any, masks: th.Tensor | None) -> th.Tensor:
-        if masks is not None:
-            return distribution_of(self.policy, obs, masks=masks).mode()
-        space, actions = self.policy.action_space, self.policy._predict(obs, deterministic=True)
+        space = self.policy.action_space
+        actions = (
+            self.policy._predict(obs, deterministic=True)
+            if masks is None
+            else distribution_of(self.policy, obs, masks=masks).mode()
+        )
         actions = actions.reshape(-1, *space.shape or ())
         if not isinstance(space, spaces.Box):
             return actions
@@ -94,6 +102,7 @@ def export_onnx(
     """
     Write ``predict(deterministic=True)`` as one ONNX file, with the scaling of observations and actions and the clipping.
     It takes a batch of any size, as "observation" or under each key of a Dict, and gives "action". Floats are float32.
+    Each part of a Dict or Tuple action is an output, such as "action_price" or "action_0".
     With memory it also takes "state" and "episode_start", and gives "next_state". A key that is one of these names gains
     the prefix ``observation_``.
 
@@ -111,7 +120,10 @@ def export_onnx(
     if memory is not None:
         extras |= dict(state=memory.blank(2), episode_start=np.ones(2, dtype=bool))
     parts = parts_of(copy.deepcopy(policy.observation_space if memory is None else memory.observed))
-    names = ["observation" if key is None else "observation_" * (key in _OWN_NAMES) + key for key in parts]
+    outputs = [
+        "_".join(["action", *map(str, path)]) for path in leaves_of(structure_of(policy.action_space) or policy.action_space)
+    ]
+    names = ["observation" if key is None else "observation_" * (key in (*_OWN_NAMES, *outputs)) + key for key in parts]
     inputs = [
         to_tensor(each, policy.device)
         for each in (*(np.array([part.sample()] * 2) for part in parts.values()), *extras.values())
@@ -128,7 +140,7 @@ def export_onnx(
             _Deterministic(policy, list(parts), list(extras), normalizer).eval(),
             tuple(inputs),
             input_names=[f"input {index}" for index in range(len(inputs))],
-            output_names=["action"] if memory is None else ["action", "next_state"],
+            output_names=outputs + ["next_state"] * (memory is not None),
             dynamic_shapes=(tuple({0: th.export.Dim.DYNAMIC} for _ in inputs),),
             dynamo=True,
             verbose=False,

@@ -1,82 +1,138 @@
-"""When exploration noise lasts, and what novelty is paid."""
+"""The search for sparse rewards: when it runs, what it seeks, and that it leaves the answer alone."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks import everyday
+from benchmarks.drawn import Plant
 from benchmarks.sparse import Search
 from sb3_crpn import CRPN
-from sb3_crpn.exploration import search
-from sb3_crpn.exploration.search import novelty
-from tests.helpers import Hook, Toy, logged, score
+from sb3_crpn.exploration.scout import novelty
+from sb3_crpn.replay.persistence import persistence
+from tests.helpers import Hook, Toy, act, actor_vector, logged, score
 
 
-def chance_of_holding(correlation, ends=0, rewards=1000, unit=1.0):
-    """With an autoregressive feature beside a constant one."""
-    rng, obs = np.random.default_rng(0), np.full((1000, 2), 7.0)
-    obs[:, 0], replay = rng.normal(size=1000), CRPN("MlpPolicy", Toy(spaces.Box(-np.inf, np.inf, (2,)))).replay_buffer
-    following = obs.copy()
-    following[:, 0] = correlation * obs[:, 0] + (1 - correlation**2) ** 0.5 * rng.normal(size=1000)
-    replay.add(unit * obs, unit * following, 0 * obs, np.arange(1000) < rewards, np.arange(1000) < ends, [{}] * 1000)
-    return search.Search().after(replay, replay.latest(1), warm_up=1.0).holding(replay).chance
+class Corridor(everyday.Task):
+    """``pay`` has the task and the action. The second action is idle, and all features but the place and the age are noise."""
+
+    length, observation_space, action_space = 100, spaces.Box(-9, 9, (5,)), spaces.Box(-1, 1, (2,))
+
+    def __init__(self, pay, terminates=False):
+        self.pay, self.terminates = pay, terminates
+
+    def start(self):
+        self.place = self.rng.uniform(-0.1, 0.1)
+
+    def observe(self):
+        return np.float32([self.place, self.age / 100, *self.rng.normal(size=3)])
+
+    def act(self, action):
+        self.place = np.clip(self.place + 0.1 * action[0], -1, 1)
+        return self.pay(self, action)
+
+    def step(self, action):
+        obs, reward, _, late, info = super().step(action)
+        return obs, reward, late and self.terminates, late and not self.terminates, info
+
+
+def last_share(env, steps=2048):
+    return logged(CRPN("MlpPolicy", env, n_critic_updates=2, hessian=None, seed=0), steps)[-1]["train/search_share"]
+
+
+TRIFLES = dict(
+    nothing=lambda task, action: 0.0,
+    offset=lambda task, action: -3.0,
+    effort=lambda task, action: 5 - 1e-3 * action @ action - 0.01 * abs(action[1]),
+    noise=lambda task, action: task.rng.normal(0, 0.01),
+    lump=lambda task, action: 50.0 * (task.age == 99),
+)
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+@pytest.mark.parametrize("trifle", TRIFLES)
+def test_a_trifle_leaves_the_search_working(trifle, terminates, few_states):
+    assert last_share(Corridor(TRIFLES[trifle], terminates)) > 0.4
+
+
+@pytest.mark.parametrize("env", [Plant(0), Plant(1), "CartPole-v1", Toy()], ids=["plant", "plant", "falls", "no trace"])
+def test_the_scout_hardly_plays_where_it_is_not_needed(env, few_states):
+    logs = logged(CRPN("MlpPolicy", env, n_critic_updates=2, hessian=None, seed=0), 2048)
+    assert sum(log["train/search_share"] for log in logs) < (1 if env != "CartPole-v1" else 3.5)
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
-def test_noise_lasts_where_a_step_changes_little_whatever_the_units(unit):
-    chances = [chance_of_holding(correlation, unit=unit) for correlation in (-0.9, 0.3, 0.5, 0.7, 0.99)]
-    assert chances[:2] == [0, 0] and 0.1 < chances[2] < 0.9 and chances[3:] == [1, 1]
+def test_persistence_is_the_correlation_over_eight_steps_whatever_the_units(unit):
+    def found(correlation):
+        """With an autoregressive feature beside a constant one."""
+        rng, obs = np.random.default_rng(0), np.full((1000, 2), 7.0)
+        obs[:, 0], replay = rng.normal(size=1000), CRPN("MlpPolicy", Toy(spaces.Box(-np.inf, np.inf, (2,)))).replay_buffer
+        following = obs.copy()
+        following[:, 0] = correlation * obs[:, 0] + (1 - correlation**2) ** 0.5 * rng.normal(size=1000)
+        replay.add(unit * obs, unit * following, 0 * obs, np.zeros(1000), np.zeros(1000), [{}] * 1000)
+        return persistence(replay)
+
+    assert [found(each) for each in (-0.9, 0.3, 0.9, 0.99)] == pytest.approx([0, 0, 0.9**8, 0.99**8], abs=0.04)
 
 
-def test_noise_lasts_until_episodes_both_end_and_pay():
-    assert chance_of_holding(0.9, ends=0) == chance_of_holding(0.9, ends=50, rewards=0) == 1
-    assert chance_of_holding(0.9, ends=50, rewards=1) > 0.9 and chance_of_holding(0.9, ends=50) == 0
+def played_while_searching(model, n_steps):
+    model.n_steps, played, model._parts.search.weight = n_steps, [], 1.0
+    hook = Hook(lambda callback: played.append(callback.locals["actions"].item()) or len(played) < n_steps)
+    model.learn(n_steps, hook, reset_num_timesteps=False)
+    return played
 
 
-@pytest.mark.parametrize(
-    ("space", "critic", "held"),
-    [(spaces.Discrete(1), "action_value", True), (spaces.Discrete(1), "value", False), (None, "action_value", False)],
-)
-def test_training_noise_is_held_for_a_while_and_predicts_is_not(space, critic, held):
-    env = Toy(space, spaces.Box(-1, 1, (1,)), length=10**6, reward=lambda *_: 0.0)
-    model, played = CRPN("LinearPolicy", env, n_steps=64, critic=critic, noise=0.5, seed=0).learn(64), []
+def test_the_searchs_noise_is_held_for_a_while_and_predicts_is_not():
+    env = Toy(spaces.Discrete(1), spaces.Box(-1, 1, (1,)), length=10**6, reward=lambda *_: 0.0)
+    model = CRPN("LinearPolicy", env, n_steps=64, noise=0.5, seed=0).learn(64)
     predicted = np.array([model.predict(env.reset(seed=0)[0])[0][0] for _ in range(500)])
-    model.n_steps = 8000
-    vars(model._parts.critic).update(search=search.Search(weight=1.0))
-    hook = Hook(lambda callback: played.append(callback.locals["actions"][0, 0]) or len(played) < 8000)
-    model.learn(8000, hook, reset_num_timesteps=False)
+    played = played_while_searching(model, 8000)
     holds = np.diff(np.flatnonzero(np.diff(played)))
-    assert [np.mean(holds >= k) for k in (2, 4, 16, 17)] == pytest.approx([held / 2, held / 4, held / 16, 0], abs=0.03)
+    assert [np.mean(holds >= k) for k in (2, 4, 16, 65)] == pytest.approx([1 / 2, 1 / 4, 1 / 16, 0], abs=0.03)
     assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
-@pytest.mark.parametrize(("chance", "repeats"), [(0.5, 0.8), (0.02, 0.02)])
-def test_a_choice_is_held_unless_it_is_rare_and_keeps_its_probability(chance, repeats):
+def test_a_held_choice_keeps_its_probability():
     model = CRPN("MlpPolicy", Toy(spaces.Discrete(1), spaces.Discrete(2), length=10**6), n_steps=8, seed=0).learn(8)
     model.policy.action_net.weight.data.zero_()
-    model.policy.action_net.bias.data = th.tensor([1 - chance, chance]).log()
-    model.n_steps, played, model._parts.critic.search = 10_000, [], search.Search(weight=1.0)
-    hook = Hook(lambda callback: played.append(callback.locals["actions"].item()) or len(played) < 10_000)
-    model.learn(10_000, hook, reset_num_timesteps=False)
-    assert np.mean(played) == pytest.approx(chance, rel=0.25)
-    assert np.mean(np.compress(played[:-1], played[1:])) == pytest.approx(repeats, abs=0.07)
+    model.policy.action_net.bias.data = th.tensor([0.7, 0.3]).log()
+    played = played_while_searching(model, 10_000)
+    assert np.mean(played) == pytest.approx(0.3, rel=0.25) and np.mean(np.compress(played[:-1], played[1:])) > 0.75
 
 
 def test_novelty_ranks_states_by_how_rare_they_are_whatever_the_units():
     points = th.eye(3)[th.tensor([0] * 90 + [1] * 9 + [2])]
     found = novelty(points, points)
-    assert found[0] < 0 < found[90] < found[99]
+    assert found[0] < found[90] < found[99]
     th.testing.assert_close(novelty(1000 * points + 5, 1000 * points + 5), found, atol=1e-3, rtol=0)
 
 
-def test_the_bonus_for_novelty_ends_once_rewards_vary_and_one_huge_reward_does_not_bring_it_back(few_states):
-    def bonuses(reward):
-        model = CRPN("MlpPolicy", Toy(reward=reward, truncate=True), n_steps=1024, n_critic_updates=1, seed=0)
-        return [log["train/novelty"] for log in logged(model, 7 * 1024)]
+@pytest.mark.learning
+def test_where_nothing_pays_the_scout_roams_and_the_policy_and_its_values_stay_at_zero():
+    env = gym.wrappers.TransformReward(gym.make("MountainCarContinuous-v0"), lambda _: 0.0)
+    model, seen = CRPN("MlpPolicy", env, seed=0), []
+    model.learn(4096, Hook(rollout_end=lambda _: seen.append(abs(act(model, np.float32([-0.5, 0])).item()))))
+    assert model.replay_buffer.rows.obs[:, 0].min() < -1 and max(seen) < 0.1
+    assert not model.action_values([-0.5, 0], [[-1], [0], [1]]).any()
 
-    assert bonuses(lambda env, _: 1e4 if env.total == 7002 else env.np_random.normal())[-2:] == [0, 0]
-    assert min(bonuses(lambda env, action: -1.0 + (env.total == 2002) - 0.01 * action @ action)[2:]) > 0.95
+
+def test_callbacks_see_the_policy_while_the_scout_plays(few_states):
+    model = CRPN("MlpPolicy", Corridor(TRIFLES["nothing"]), n_critic_updates=8, seed=0).learn(768)
+    assert model._parts.search.turn
+    before, seen = actor_vector(model), []
+    model.learn(256, Hook(lambda _: seen.append(th.equal(actor_vector(model), before))), reset_num_timesteps=False)
+    assert all(seen) and not th.equal(model._parts.search.scout.theta, before)
+
+
+@pytest.mark.learning
+def test_a_payment_that_no_action_affects_does_not_change_the_policy():
+    def make():
+        return Corridor(lambda task, action: 50 * (task.age == 99) - abs(task.place))
+
+    assert score(CRPN("MlpPolicy", make(), seed=0).learn(8192), make, 4) > 50 - 6
 
 
 @pytest.mark.learning

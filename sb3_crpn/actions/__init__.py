@@ -3,5 +3,10 @@
 from sb3_crpn.actions.base import ActionModel
 from sb3_crpn.actions.categorical import CategoricalActions
 from sb3_crpn.actions.gaussian import GaussianActions
+from sb3_crpn.actions.mixed import MixedActions
 
-ACTION_MODELS: dict[str, type[ActionModel]] = {"gaussian": GaussianActions, "categorical": CategoricalActions}
+ACTION_MODELS: dict[str, type[ActionModel]] = {
+    "gaussian": GaussianActions,
+    "categorical": CategoricalActions,
+    "mixed": MixedActions,
+}

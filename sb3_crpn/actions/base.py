@@ -10,12 +10,18 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_crpn.actions.noise import NewtonNoise
 from sb3_crpn.parts import Recipe, Settings
 
+#: Values are those of the policy with this share of its noise, Gaussian or Gumbel, since the one that is deployed has none
+TEMPERATURE = 0.3
+
 
 class Outputs(Protocol):
     """The critic at n states. Its values are of order 1 where the policy now plays."""
 
     def __call__(self, actions: th.Tensor) -> th.Tensor:
         """From encoded actions (n, n_inputs) to the value head's outputs, (n, n_outputs)."""
+
+    def given(self, amounts: th.Tensor) -> "Outputs":
+        """With the first of the action's inputs fixed."""
 
     def with_each_swapped(self, chosen: th.Tensor, owners: th.Tensor) -> th.Tensor:
         """
@@ -35,7 +41,7 @@ class Exploring(NamedTuple):
 
     :param experience: The steps that the critic has been shown
     :param error: The critic's standardized error on new steps, as a deviation
-    :param width: From 0 to 1, how wide a noise the search asks for
+    :param width: From 0 to 1, how wide the noise is to be at least
     :param visits: Gives (n, logits): how often each value has been chosen in each state
     """
 
@@ -46,6 +52,19 @@ class Exploring(NamedTuple):
     visits: Callable[[], th.Tensor] | None = None
 
 
+class Imitation(NamedTuple):
+    """
+    A pull towards the replay's own actions, away from which the critic's values are guesses.
+
+    :param weight: From 0 to 1
+    :param offline: Whether nothing is being played, so that the noise is free to follow the actions' scatter
+    """
+
+    actions: th.Tensor
+    weight: float
+    offline: bool
+
+
 class LocalModel(NamedTuple):
     """
     Each state's cost, to second order in the policy's outputs there.
@@ -53,13 +72,13 @@ class LocalModel(NamedTuple):
     :param outputs: (n, ...), with their graph back to the policy's parameters
     :param slopes: The cost's derivative in them, of the same shape
     :param curvature: From a change of the outputs to the change of the slopes
-    :param max_kl: The divergence of the longest step for which it holds
+    :param scale: The factor of ``-Q`` in the cost, (n, 1)
     """
 
     outputs: th.Tensor
     slopes: th.Tensor
     curvature: Callable[[th.Tensor], th.Tensor]
-    max_kl: float = th.inf
+    scale: th.Tensor
 
 
 class ActionModel(Protocol):
@@ -68,6 +87,8 @@ class ActionModel(Protocol):
     #: The widths that an action adds to the network's input, and of the value head
     n_inputs: int
     n_outputs: int
+    #: How many of the inputs, from the first on, are continuous
+    n_amounts: int
     #: The names of the other heads that serve this kind of action
     heads: tuple[str, ...]
 
@@ -90,16 +111,16 @@ class ActionModel(Protocol):
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         """An action at each state, as the policy evaluates them."""
 
-    def state_values(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, rng: np.random.Generator
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """
-        Each state's standardized value under the policy, and how far a return may run on through its past action, as a
-        factor of lambda. Both are (n,).
-        """
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
+        """Each state's standardized value under the policy at its ``TEMPERATURE``, (n,)."""
+
+    def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
+        """How far a return may run on through each past action, as a factor of lambda, (n,)."""
 
     def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
         """A standardized value for each entry of a mask, (n, logits). A ``ValueError`` if actions cannot be listed."""
 
-    def local_model(self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings) -> LocalModel:
+    def local_model(
+        self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings, imitation: Imitation | None = None
+    ) -> LocalModel:
         """The cost of the policy's outputs."""

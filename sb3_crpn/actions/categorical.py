@@ -9,20 +9,19 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.distributions import Bernoulli
 from torch.nn.functional import logsigmoid
 
-from sb3_crpn.actions.base import Exploring, LocalModel, Outputs
+from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
 from sb3_crpn.actions.choices import Choices
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
 
-SHARPNESS = 4.0  # values are those of the policy's probabilities to this power, which hardly explores
 CUT = 0.5  # a return runs on through an action by this power of its probability over the likeliest one's
-MAX_DRAWS, DRAWN_LOGITS = 8, 96  # of the other choices, at each state
-MAX_TRIED = 6  # values of a choice, beyond which they share what trying them may cost
+N_DRAWS = 3  # of the other choices, at each state
 ANCHOR = 3.0  # times the draws' scatter
 NEWTON_STEPS = 8
-# What trying each value of a choice may cost, as a share of what uniform play would. It falls after the first steps.
-FIRST_REGRET, LAST_REGRET, FIRST_STEPS = 0.05, 0.01, 8192
+GREED, MAX_WEIGHT = 2.0, 20.0  # a logged choice counts by the exponential of so many times its standardized advantage
+# What trying other values may cost, as a share of what uniform play would. It falls after the first steps.
+FIRST_REGRET, LAST_REGRET, FIRST_STEPS = 0.2, 0.04, 8192
 
 
 class CategoricalActions:
@@ -33,6 +32,7 @@ class CategoricalActions:
     """
 
     heads: tuple[str, ...] = ("state_value",)
+    n_amounts = 0
 
     def __init__(self, policy: ActorCriticPolicy):
         self.choices = Choices(choice_sizes(policy.action_space), policy.device)
@@ -55,22 +55,23 @@ class CategoricalActions:
         return th.nn.functional.pad(1 + self.choices.starts + actions.long(), (1, 0))
 
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        picks = self.choices.draw(_log_probs(distribution), rng)
+        picks = self.choices.draw(log_probs_of(distribution), rng)
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
-    def state_values(
-        self, outputs: Outputs, distribution: Any, actions: th.Tensor, rng: np.random.Generator
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """What exploration costs would set states apart by chance, so it is left out of values and of returns."""
-        log_probs, choices = _log_probs(distribution), self.choices
-        corrections = (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
+        log_probs = log_probs_of(distribution) / TEMPERATURE
         if self.joint:
-            picks = choices.draw(SHARPNESS * log_probs, rng)
-            return outputs.expanded(outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1)), corrections
-        return ((SHARPNESS * log_probs).softmax(1) * self.alternatives(outputs, actions)).sum(1), corrections
+            picks = self.choices.draw(log_probs, rng)
+            return outputs.expanded(outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1))
+        return (log_probs.softmax(1) * self.alternatives(outputs, log_probs)).sum(1)
+
+    def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
+        """What exploration costs would set states apart by chance, so it is left out of returns."""
+        log_probs, choices = log_probs_of(distribution), self.choices
+        return (log_probs - choices.maximum(log_probs)).gather(1, choices.starts + actions.long()).sum(1).mul(CUT).exp()
 
     def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
-        return self.alternatives(outputs, distribution.mode().long().reshape(-1, len(self.choices.starts)))
+        return self.alternatives(outputs, self.choices.best(log_probs_of(distribution)))
 
     def alternatives(self, outputs: Outputs, picks: th.Tensor) -> th.Tensor:
         """(n, logits): ``Q`` with that value chosen, and the other choices as in ``picks``."""
@@ -96,27 +97,28 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / n_choices
         losses, anchor = self._losses(values, uniform > 0), ANCHOR * scatter**0.5
-        if (
-            exploring.visits is not None
-        ):  # what a value loses elsewhere must not keep it from being tried in a state that recurs
+        # What a value loses elsewhere must not keep it from being tried in a state that recurs
+        if exploring.visits is not None:
             visits = exploring.visits()
             missed_turns = (choices.total(visits) - 1).clamp(min=0) * uniform * (visits == 0)
             losses = losses / (1 + missed_turns**2)
-        share = max(FIRST_REGRET * min(FIRST_STEPS / exploring.experience, 1.0), LAST_REGRET)
-        regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * share + settings.ent_coef) / n_choices
+        share = max(FIRST_REGRET * min(FIRST_STEPS / max(exploring.experience, 1), 1.0), LAST_REGRET)
+        regret = (share + settings.ent_coef) / n_choices
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
         return wanted, losses + level, anchor
 
-    def local_model(self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings) -> LocalModel:
+    def local_model(
+        self, outputs: Outputs, distribution: Any, exploring: Exploring, settings: Settings, imitation: Imitation | None = None
+    ) -> LocalModel:
         """
         The outputs are log-probabilities. Within each choice, the cost is their cross-entropy to ``inverse_gap`` of the
         critic's values. Between choices it has the curvature of ``-E Q``, in the same units.
         """
-        log_probs, choices = _log_probs(distribution), self.choices
+        log_probs, choices = log_probs_of(distribution), self.choices
         with th.no_grad():
             probs, legal = log_probs.exp(), log_probs > FORBIDDEN / 2
             uniform = legal / choices.total(legal.to(probs))
-            n_draws = min(max(DRAWN_LOGITS // self.n_inputs, 2), MAX_DRAWS) if self.joint else 1
+            n_draws = N_DRAWS if self.joint else 1
             picks = [choices.draw(log_probs, settings.rng) for _ in range(n_draws)]
             tables = th.stack([self.alternatives(outputs, each) for each in picks])
 
@@ -126,19 +128,28 @@ class CategoricalActions:
         # The unit is what uniform play loses in one choice, given the others. At a saddle, it loses nothing on average.
         lost = sum((uniform * self._losses(each, legal)).sum(1).mean() for each in tables)
         unit = float(lost) / n_draws / len(choices.starts)
+
+        def slopes_to(wanted: th.Tensor) -> th.Tensor:
+            if imitation is None:
+                return probs - wanted
+            logged = choices.one_hot(imitation.actions.long())
+            advantages = choices.total(logged * choices.centered(tables.mean(0), probs))
+            weights = (GREED * advantages / (advantages.square().mean().sqrt() + 1e-30)).exp().clamp(max=MAX_WEIGHT)
+            return th.lerp(probs - wanted, weights / weights.mean() * (probs - logged), imitation.weight)
+
         if unit < 1e-30:
-            return LocalModel(log_probs, 0 * probs, fisher)
+            return LocalModel(log_probs, slopes_to(probs), fisher, 0 * probs[:, :1])
         tables /= unit
         wanted, gaps, anchor = self._wanted(tables, probs, uniform, exploring, settings)
-        if not self.joint or settings.hessian is None:
-            return LocalModel(log_probs, probs - wanted, fisher)
         # The cross-entropy's slopes are those of -E Q and the barrier, each over its own gap
         scale = len(choices.starts) / (probs * gaps).sum(1, keepdim=True)
+        if not self.joint or settings.hessian is None:
+            return LocalModel(log_probs, slopes_to(wanted), fisher, scale / unit)
         between = curvature_between(choices, probs, th.stack([choices.one_hot(each) for each in picks]), -scale * tables)
-        return LocalModel(log_probs, probs - wanted, lambda v: (1 - anchor * scale) * fisher(v) + between(v))
+        return LocalModel(log_probs, slopes_to(wanted), lambda v: (1 - anchor * scale) * fisher(v) + between(v), scale / unit)
 
 
-def _log_probs(distribution: Any) -> th.Tensor:
+def log_probs_of(distribution: Any) -> th.Tensor:
     """(n, logits), laid out as masks are."""
     if isinstance(distribution, Bernoulli):
         return th.stack([logsigmoid(-distribution.logits), logsigmoid(distribution.logits)], dim=2).flatten(1)

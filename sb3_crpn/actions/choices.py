@@ -38,6 +38,9 @@ class Choices:
 
     def draw(self, log_probs: th.Tensor, rng: np.random.Generator) -> th.Tensor:
         """(n, choices)"""
-        scores = log_probs + th.from_numpy(rng.gumbel(size=log_probs.shape).astype(np.float32)).to(log_probs)
+        return self.best(log_probs + th.from_numpy(rng.gumbel(size=log_probs.shape).astype(np.float32)).to(log_probs))
+
+    def best(self, scores: th.Tensor) -> th.Tensor:
+        """Each choice's value with the highest score, and of equal ones the first: (n, choices)."""
         logits = th.arange(len(self.owners), device=scores.device)
-        return self._reduced(logits * (scores == self.maximum(scores)), "amax") - self.starts
+        return self._reduced(th.where(scores == self.maximum(scores), logits, len(logits)), "amin") - self.starts

@@ -14,9 +14,9 @@ NEWTON_SHARE = 0.6
 ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the curvature comes to at least
 MIN_ERROR = 0.04
 DECAY = 0.85  # of the two averages, in each update
-MIN_NOISE, MAX_NOISE = 1e-3, 0.35
+MIN_NOISE, MAX_NOISE = 1e-5, 0.35
 MAX_LENGTH = 0.9  # of the noise, as a vector
-SEARCH_LENGTH = 0.7  # the same, during a search for sparse rewards
+WIDE_LENGTH = 0.7  # the same, for the scout and for a wide start
 PLAIN_SHARE = 0.5  # of the largest noise, without curvature
 
 
@@ -57,15 +57,21 @@ class NewtonNoise(Part):
         """
         For each action, whose noise is now ``noise``.
 
-        :param width: From 0 to 1, how wide a noise the search asks for
+        :param width: From 0 to 1, how wide the noise is to be at least
         """
-        largest = th.full_like(noise, min(MAX_NOISE, MAX_LENGTH / math.sqrt(len(noise))))
         if not curved:
-            wanted = PLAIN_SHARE * largest
+            wanted = th.full_like(noise, PLAIN_SHARE * _largest(len(noise)))
         elif self.slope is None or self.curvature is None:
             wanted = noise
         else:
             curvature = self.curvature.to(noise).clamp(min=1e-6)
             wanted = th.hypot(NEWTON_SHARE * self.slope.to(noise) / curvature, (ERROR_SHARE * self.error / curvature).sqrt())
-        wanted = wanted.minimum(largest).clamp(min=max(width * SEARCH_LENGTH / math.sqrt(len(noise)), MIN_NOISE))
+        return self.bounded(wanted, width)
+
+    def bounded(self, wanted: th.Tensor, width: float) -> th.Tensor:
+        wanted = wanted.clamp(max=_largest(len(wanted))).clamp(min=max(width * WIDE_LENGTH / len(wanted) ** 0.5, MIN_NOISE))
         return wanted.minimum(stored_or(self.max_noise, wanted))
+
+
+def _largest(n_amounts: int) -> float:
+    return min(MAX_NOISE, MAX_LENGTH / math.sqrt(n_amounts))

@@ -12,6 +12,7 @@ from torch import nn
 from sb3_crpn.parts import Part
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import action_range, is_untrained, scaling_of
+from sb3_crpn.policies.shapes import amounts_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.rollouts.rollout import Rollout
 
@@ -120,13 +121,13 @@ class ActionRange(Part):
 
 def _is_adjustable(policy: ActorCriticPolicy) -> bool:
     gaussian = scaling_of(policy).has_gaussian_head and isinstance(policy.action_net, nn.Linear)
-    return gaussian and isinstance(policy.action_space, spaces.Box) and not policy.squash_output
+    return gaussian and type(policy.action_space) is spaces.Box and not policy.squash_output
 
 
 def _whole_range(policy: ActorCriticPolicy) -> tuple[th.Tensor, ...]:
     """The centre, the half-width, and the two bounds. A squashed policy's are those of -1 to 1."""
-    space = policy.action_space
-    assert isinstance(space, spaces.Box)
+    space = amounts_of(policy.action_space)
+    assert space is not None
     space = spaces.Box(-1, 1, space.shape) if policy.squash_output else space
     arrays = *action_range(space), space.low.ravel(), space.high.ravel()
     return tuple(th.as_tensor(array.astype(np.float32), device=policy.device) for array in arrays)
@@ -160,7 +161,9 @@ def _narrow(policy: ActorCriticPolicy) -> None:
     factor = th.where(_wide(policy), scaling.action_radius.clamp(1, FACTOR), 1.0)
     scaling.action_center.copy_(origin + (scaling.action_center - origin) / factor)
     scaling.action_radius /= factor
-    policy.log_std.copy_(th.where(factor > 1, policy.log_std.minimum((TRIAL_NOISE * scaling.action_radius).log()), policy.log_std))
+    policy.log_std.copy_(
+        th.where(factor > 1, policy.log_std.minimum((TRIAL_NOISE * scaling.action_radius).log()), policy.log_std)
+    )
 
 
 def _restore(policy: ActorCriticPolicy, noise: float) -> None:

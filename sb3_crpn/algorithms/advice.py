@@ -57,7 +57,8 @@ class Adviser:
         )
         self._warn(
             "collapsed",
-            scaling_of(policy).has_gaussian_head
+            replay is None  # with one, the noise follows the critic, and widens again when it should
+            and scaling_of(policy).has_gaussian_head
             and bool((policy.log_std.exp() < COLLAPSED_NOISE * ActionUnits.of(policy).radius).all()),
             1,
             "The action noise has collapsed to a tiny share of the action range, so the policy has stopped exploring. "

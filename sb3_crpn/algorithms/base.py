@@ -3,7 +3,7 @@
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -66,6 +66,7 @@ class PolicyGradient(Configured):
 
         :param use_masking: Obey the environment's ``action_masks()``, if it has them
         """
+        self._before_learning(progress_bar)
         if self._recorder and (reset_num_timesteps or self._last_obs is None) and not self._recorder.cut():
             self._recorder = None
         with guards.protecting(self._vec_normalize_env):
@@ -97,6 +98,9 @@ class PolicyGradient(Configured):
         callback.on_training_end()
         return self
 
+    def _before_learning(self, progress_bar: bool) -> None:
+        """Called by ``learn`` before it touches the environment."""
+
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
         self._recorder = None
@@ -126,7 +130,10 @@ class PolicyGradient(Configured):
             files.write(replay, file)
 
     def load_replay_buffer(self, path: str | Path | BufferedIOBase, truncate_last_traj: bool = True) -> None:
-        """Load what ``save_replay_buffer`` saved. An unfinished episode is always cut off, whatever ``truncate_last_traj``."""
+        """
+        Load what ``save_replay_buffer`` saved, here or for SB3's SAC, TD3 or DQN. An unfinished episode is always cut off,
+        whatever ``truncate_last_traj``.
+        """
         self._follow_parts()
         if (replay := self._replay()) is None:
             warnings.warn("The replay was not loaded: only the action-value critic keeps one.", stacklevel=2)
@@ -232,28 +239,42 @@ class PolicyGradient(Configured):
         callback.on_rollout_end()
         return True
 
-    def train(self) -> Statistics:  # type: ignore[override]
-        """Update on the rollout buffer. After any failure or interruption, the model is as it was before."""
+    def train(self, gradient_steps: int | None = None, batch_size: int | None = None) -> Statistics:  # type: ignore[override]
+        """Update on the rollout buffer. SAC's two arguments are refused."""
         unfed = (replay := self._replay()) is not None and not replay.size()
-        if not self.rollout_buffer.full or (unfed and self._writer is None):
+        if gradient_steps or batch_size or not self.rollout_buffer.full or (unfed and self._writer is None):
             raise ValueError(
-                "train() needs a rollout that this model has played. Call learn(), which plays one for each update."
+                "train() needs a rollout that this model has played, and takes no arguments. Call learn(), which plays one "
+                "for each update. To train from the replay alone, as SAC's train(gradient_steps) does, call pretrain()."
             )
         if unfed:  # a callback has just reset it
             return Statistics()
         self._flush_replay()
         policy, rollout = uncompiled(self.policy), Rollout.from_buffer(self.rollout_buffer)
+
+        def update() -> Statistics:
+            if self._tries_action_range(rollout):
+                return Statistics()
+            data = Data(rollout.steps, self._normalization(), None if replay else rollout, replay, self._hindsight())
+            statistics = self._update(actor := self._find_actor(rollout.steps), data, self._settings())
+            self._parts.action_range.widen(actor, rollout.steps)
+            return statistics
+
+        statistics = replace(self._whole_or_not_at_all(update), clipped_action_share=clipped_share(rollout.steps, policy))
+        self._converged = statistics.stationary
+        self._adviser.after_update(rollout, self._replay(), statistics, policy)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        record(self.logger, statistics)
+        return statistics
+
+    def _whole_or_not_at_all(self, update: Callable[[], Statistics]) -> Statistics:
+        """After any failure or interruption, the model is as it was before."""
+        policy = uncompiled(self.policy)
         policy.set_training_mode(False)  # the update must differentiate the function that acted
         before = tree_map_only(th.Tensor, th.clone, self.get_parameters())
         try:
-            if self._tries_action_range(rollout):
-                statistics = Statistics()
-            else:
-                with portable_kernels(policy):
-                    actor = self._find_actor(rollout.steps)
-                    data = Data(rollout.steps, self._normalization(), None if replay else rollout, replay, self._hindsight())
-                    statistics = self._update(actor, data, self._settings())
-                self._parts.action_range.widen(actor, rollout.steps)
+            with portable_kernels(policy):
+                statistics = update()
             self._apply_noise()
             self._failed_updates = 0
             self._n_updates += 1
@@ -269,23 +290,14 @@ class PolicyGradient(Configured):
                     "smaller steps (a larger alpha, a target_kl, or for REINFORCE a smaller learning_rate), or rescale "
                     "the rewards and observations."
                 ) from error
-        if scaling_of(policy).has_gaussian_head:
-            statistics = replace(statistics, std=policy.log_std.exp().mean().item())
-        statistics = replace(statistics, gamma=self.gamma, clipped_action_share=clipped_share(rollout.steps, policy))
-        self._converged = statistics.stationary
-        self._adviser.after_update(rollout, self._replay(), statistics, policy)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        record(self.logger, statistics)
-        return statistics
+        std = policy.log_std.exp().mean().item() if scaling_of(policy).has_gaussian_head else None
+        return replace(statistics, gamma=self.gamma, std=std)
 
     def _tries_action_range(self, rollout: Rollout) -> bool:
-        """Whether the rollout went to the trial of a narrower range. Steps from a wider one would only blind the critic."""
-        if not self.scale_actions or "log_std_init" in self.policy_kwargs:
+        """Whether the rollout went to the trial of a narrower range. The action-value critic needs none: its noise narrows."""
+        if not self.scale_actions or "log_std_init" in self.policy_kwargs or self._replay() is not None:
             return False
-        trying = self._parts.action_range.search(uncompiled(self.policy), rollout, self._recipe.initial_noise)
-        if self._parts.action_range.stage == "narrowing" and (replay := self._replay()):
-            replay.forget_played()
-        return trying
+        return self._parts.action_range.search(uncompiled(self.policy), rollout, self._recipe.initial_noise)
 
     @abstractmethod
     def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:

@@ -106,7 +106,8 @@ class Checkpointed(OnPolicyAlgorithm):
         settings.check_names(cls.__name__, kwargs, [*settings.argument_names(cls), "n_envs"])
         check_data(data := read_data(path := beside_folder(path)), cls)
         kwargs |= settings.parse(kwargs)
-        if (memory := kwargs.pop("memory", data.get("memory", False))) != data.get("memory", False):
+        stored = data.get("memory", False)
+        if (memory := kwargs.pop("memory", stored)) not in (stored, bool(stored)):
             raise ValueError(f"memory={memory!r} changes the policy's inputs, so it needs a new model. Leave it out of load.")
         if "n_steps" in kwargs:
             kwargs["_default_n_steps"] = None

@@ -86,7 +86,8 @@ class Configured(Checkpointed):
             _init_setup_model=False,
             supported_action_spaces=None,
         )
-        guards.check_action_space(vars(self).get("action_space"))
+        if "action_space" in vars(self):
+            guards.check_action_space(self.action_space)
         self.n_episodes = n_episodes
         self.max_episode_steps = max_episode_steps
         self.max_rollout_bytes = max_rollout_bytes
@@ -144,7 +145,7 @@ class Configured(Checkpointed):
         """All that is not saved."""
         space = self.policy.observation_space
         self.rollout_buffer = buffer_class(space)(
-            1, space, self.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
+            1, space, self.policy.action_space, self.device, self.gae_lambda, self.gamma, self.n_envs
         )
         with suppress(ValueError):  # a stored model still loads, and predicts, if its rollout is over the limit
             make_recorder(self.rollout_buffer, self._quota(None), self.n_envs)

@@ -4,18 +4,21 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import configure_logger
+from tqdm.auto import trange
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.algorithms import recipes
+from sb3_crpn.algorithms import pretraining, recipes
 from sb3_crpn.algorithms.base import PolicyGradient
 from sb3_crpn.algorithms.configured import Parts
-from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share
+from sb3_crpn.algorithms.settings import COUNT
+from sb3_crpn.algorithms.statistics import SolveStatistics, Statistics, noise_share, record
 from sb3_crpn.critics import queries
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Critic, Data
@@ -24,6 +27,7 @@ from sb3_crpn.exploration.search import Search
 from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies import prediction
 from sb3_crpn.policies.actor import Actor, uncompiled
+from sb3_crpn.policies.scaling import is_untrained, scaling_of
 from sb3_crpn.replay import goals
 from sb3_crpn.replay.buffer import NoReplay, Replay
 from sb3_crpn.rollouts.acting import Weights
@@ -36,6 +40,10 @@ from sb3_crpn.steps.norms import NORMS, Norm
 from sb3_crpn.steps.rules import CubicRule
 from sb3_crpn.steps.smoothing import Smoothing
 from sb3_crpn.steps.units import Move
+
+SelfCRPN = TypeVar("SelfCRPN", bound="CRPN")
+
+REPORT_EVERY = 10  # updates of pretraining
 
 
 @dataclass
@@ -57,7 +65,7 @@ class CRPN(PolicyGradient):
 
     :param policy: MlpPolicy, CnnPolicy, MultiInputPolicy, LinearPolicy, SoftmaxMlpPolicy, or an ``ActorCriticPolicy`` class
     :param env: The environment, or its Gymnasium id
-    :param learning_rate: The critic's learning rate at the start of each update, or a schedule
+    :param learning_rate: The critic's learning rate, or a schedule
     :param n_steps: Steps from each environment per update, or a schedule. By default 256 in all and at least 8 each with
         the action-value critic, and otherwise 1,024 (256 on images) and 16.
     :param critic: "action_value" differentiates a learned ``Q(s, a)``, and "value" weighs steps by their advantages.
@@ -72,14 +80,14 @@ class CRPN(PolicyGradient):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 1.4 with the action-value critic, or 0.2 for choices, and that critic uses half
-        if episodes terminate; else 0.04.
+        fixed. "auto" is 1 with the action-value critic, or 0.2 for choices, and otherwise 0.04.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
     :param hessian: The estimator: "causal" (the pathwise one with the action-value critic), * "paper" (Theorem 1), or None
     :param hessian_trace: * How far back the causal Hessian links steps. 1 is unbiased; the default, 0.9, varies less.
-    :param shrink_hessian: Scale the Hessian by its measured reliability
+    :param shrink_hessian: Scale the Hessian by its measured reliability. "auto" does so unless the critic is the
+        action-value one.
     :param norm: The norm of the cubic term: "fisher" or "euclidean"
     :param momentum: The decay of the moving average of the gradient and the Fisher matrix. "auto" is 0.4, or 0 with
         the action-value critic.
@@ -99,7 +107,8 @@ class CRPN(PolicyGradient):
         unless ``policy_kwargs`` has ``log_std_init``, its noise
     :param noise: A Gaussian policy's standard deviation as a share of half the action range, or a schedule. With "auto",
         the run finds it.
-    :param memory: Give the policy and the critic traces of the episode so far. A sequence of decays sets their time scales.
+    :param memory: Give the policy and the critic the last three steps, and a slow trace of the episode so far. A sequence
+        of decays gives a trace for each instead.
     :param use_sde: Must be False
     :param stats_window_size: How many episodes the logged means cover
     :param tensorboard_log: The folder for TensorBoard logs, if any
@@ -150,7 +159,7 @@ class CRPN(PolicyGradient):
         solver: str | CubicSolver = "auto",
         hessian: Literal["causal", "paper"] | None = "causal",
         hessian_trace: float | None = None,
-        shrink_hessian: bool = True,
+        shrink_hessian: bool | Literal["auto"] = "auto",
         norm: Literal["fisher", "euclidean"] = "fisher",
         momentum: float | Literal["auto"] = "auto",
         averaging: float | Literal["auto"] = "auto",
@@ -245,7 +254,7 @@ class CRPN(PolicyGradient):
     def _follow_parts(self) -> None:
         if type(self._parts.norm) is not NORMS[self.norm]:
             self._parts.norm = NORMS[self.norm]()
-        replay, spaces = self.replay_buffer, (uncompiled(self.policy).observation_space, self.action_space)
+        replay, spaces = self.replay_buffer, (self.policy.observation_space, self.policy.action_space)
         keeps_one = self._parts.critic.KEEPS_REPLAY
         if replay is None or isinstance(replay, NoReplay):
             self.replay_buffer = Replay(*spaces, self.max_replay_bytes, self.device) if keeps_one else NoReplay()
@@ -293,8 +302,71 @@ class CRPN(PolicyGradient):
         model = ACTION_MODELS[str(self._recipe.action_model)](policy)
         return queries.action_values(critic.network, model, policy, normalization, observation, actions, action_masks)
 
+    def pretrain(
+        self: SelfCRPN, n_updates: int | None = None, tb_log_name: str | None = None, progress_bar: bool = False
+    ) -> SelfCRPN:
+        """
+        Train the policy and the critic from the replay alone, without resetting or stepping the environment. The policy
+        improves on the logged actions as far as their scatter shows the way.
+
+        :param n_updates: By default the root of the number of steps, and at most 200
+        """
+        replay, policy = self._filled_replay("pretrain"), uncompiled(self.policy)
+        total = pretraining.default_updates(replay) if n_updates is None else COUNT("n_updates", n_updates)
+        scaling_of(policy).needs_masks |= replay.rows.masks is not None
+        self._normalized = self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
+        if not self._custom_logger:
+            self._logger = configure_logger(
+                self.verbose, self.tensorboard_log, tb_log_name or f"{type(self).__name__}_pretrain"
+            )
+
+        def update() -> Statistics:
+            data = pretraining.logged_data(replay, policy, self._normalization(), self._hindsight(), self._rng)
+            return self._update(self._find_actor(data.steps), data, self._settings())
+
+        for done in trange(1, total + 1, desc="pretrain", disable=not progress_bar):
+            statistics = self._whole_or_not_at_all(update)
+            if done == total or (done % REPORT_EVERY == 0 and self.logger.output_formats):
+                record(self.logger, statistics, "pretrain")
+                record(self.logger, self.compare_with_logs(), "pretrain")
+                self.logger.dump(done)
+        return self
+
+    def compare_with_logs(self) -> pretraining.LogComparison:
+        """How far the policy is from the replay's actions, and the critic's estimate of its return beside the replay's own."""
+        replay, critic = self._filled_replay("compare_with_logs"), self._parts.critic
+        assert isinstance(critic, ActionValueCritic)
+        return pretraining.compare(replay, uncompiled(self.policy), critic, self._normalization(), self.gamma)
+
+    def _filled_replay(self, caller: str) -> Replay:
+        self._fill_defaults()
+        self._check_settings()
+        self._follow_parts()
+        self._flush_replay()
+        if (replay := self._replay()) is None:
+            raise ValueError(f'{caller} needs a replay, and this model keeps none. Build it with critic="action_value".')
+        if not replay.size():
+            raise ValueError(
+                f"{caller} needs steps in the replay. Call replay_buffer.add_episodes or load_replay_buffer first."
+            )
+        return replay
+
+    def _before_learning(self, progress_bar: bool) -> None:
+        """A new policy starts from any steps that it has been given."""
+        if (
+            (replay := self._replay())
+            and replay.size()
+            and is_untrained(uncompiled(self.policy), "action_net")
+            and not self._n_updates
+        ):
+            self.pretrain(progress_bar=progress_bar)
+
     def _playing_weights(self) -> Weights:
-        if self._actor and self._actor.describes(uncompiled(self.policy)) and (scout := self._parts.search.playing(self._actor)):
+        if (
+            self._actor
+            and self._actor.describes(uncompiled(self.policy))
+            and (scout := self._parts.search.playing(self._actor))
+        ):
             return partial(scout.weights, self._actor)
         if not self._parts.averaging.has_lead(self._settings()):
             return dict
@@ -316,11 +388,11 @@ class CRPN(PolicyGradient):
         average = parts.averaging.move_to_latest(actor, data.steps, settings)
         move = Move(actor, data.steps, settings)
         settings = parts.smoothing.skipping_hessian(settings)
-        signal = parts.critic.update(data._replace(sparsity=parts.search.need), actor, settings)
+        signal = parts.critic.update(data._replace(sparsity=max(parts.search.weight, data.sparsity)), actor, settings)
         estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, data, settings)
         coordinates = parts.norm.coordinates(actor, estimate, settings)
         model, trust = parts.smoothing.model(estimate, coordinates, settings)
-        bounds = parts.rule.bounds(estimate.gradient, coordinates, signal.kl_limit, signal.spread, move.spent, settings)
+        bounds = parts.rule.bounds(estimate.gradient, coordinates, signal.kl_limit, signal.spread, settings)
         settings = settings if trust else replace(settings, hessian=None)
         proposal = parts.rule.propose(model, coordinates, bounds, move.meter, estimate.accuracy, settings)
         kl = move.take(proposal.step, proposal.kl, bounds.limit, signal.units_share, signal.recent)
@@ -330,7 +402,8 @@ class CRPN(PolicyGradient):
         if isinstance(parts.critic, ActionValueCritic):
             if scout := parts.search.fitting(actor):
                 scout.theta = move.carried(scout.theta)
-            parts.search.update(data, actor, parts.critic, self.n_envs, settings)
+            if data.logged is None:
+                parts.search.update(data, actor, parts.critic, self.n_envs, settings)
         return Statistics(
             gradient_norm=float(estimate.gradient.norm()),
             step_norm=float(proposal.step.norm()),

@@ -13,6 +13,7 @@ from sb3_crpn.estimators import pathwise, score
 from sb3_crpn.estimators.base import Estimator
 from sb3_crpn.parts import Recipe
 from sb3_crpn.policies.shapes import has_frames
+from sb3_crpn.replay import goals
 
 
 class Method(NamedTuple):
@@ -50,7 +51,8 @@ def choose_critic(settings: Mapping[str, Any], policy: ActorCriticPolicy) -> tup
     conflicts = episode_return_settings(settings)
     named = " and ".join(f"{name}={settings[name]!r}" for name in conflicts)
     reason = f"only the episode-return estimators take {named}" if conflicts else action_value.obstacle(policy)
-    if not reason and wanted == "auto" and has_frames(policy.observation_space):
+    needs_replay = settings["hindsight"] and goals.serves(settings["env"], policy.observation_space)
+    if not reason and wanted == "auto" and has_frames(policy.observation_space) and not needs_replay:
         reason = "the observations hold large images"
     if reason and wanted == "action_value":
         remedy = "Leave that out, or pass" if conflicts else "Pass"

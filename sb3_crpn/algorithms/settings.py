@@ -11,7 +11,6 @@ import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_crpn.algorithms.recipes import CRITICS
-from sb3_crpn.policies.memory import DECAYS
 from sb3_crpn.solvers import get_solver
 from sb3_crpn.steps.norms import NORMS
 
@@ -87,12 +86,11 @@ def _no_sde(name: str, value: Any) -> bool:
 
 
 def _memory(name: str, value: Any) -> list[float] | bool:
-    """False, or the decays."""
     if isinstance(value, str) or not np.iterable(value):
         try:
-            return list(DECAYS) if _one_of(True, False, None)(name, value) else False
+            return bool(_one_of(True, False, None)(name, value))
         except ValueError:
-            raise ValueError(f"{name} must be True, False or a sequence of decays such as {DECAYS}, not {value!r}") from None
+            raise ValueError(f"{name} must be True, False or a sequence of decays such as (0, 0.9), not {value!r}") from None
     return [DECAY(f"each decay of {name}", decay) for decay in value] or False
 
 
@@ -118,9 +116,9 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["n_critic_updates", "batch_size"], replace(COUNT, auto=True)),
     "gae_lambda": replace(FRACTION, auto=True, optional=True),
     "hessian_trace": replace(FRACTION, optional=True),
-    **dict.fromkeys(["use_critic", "shrink_hessian", "normalize_observations", "scale_actions", "act_in_workers"], FLAG),
+    **dict.fromkeys(["use_critic", "normalize_observations", "scale_actions", "act_in_workers"], FLAG),
     "discount_from_start": _one_of(True, False, None),
-    **dict.fromkeys(["adaptive_kl", "hindsight"], _one_of(True, False, "auto")),
+    **dict.fromkeys(["adaptive_kl", "shrink_hessian", "hindsight"], _one_of(True, False, "auto")),
     "critic": _one_of("auto", *(name for name in CRITICS if name != "monte_carlo")),
     "gamma": replace(FRACTION, auto=True),
     **dict.fromkeys(["momentum", "averaging"], replace(DECAY, auto=True)),

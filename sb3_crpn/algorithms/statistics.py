@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.critics.base import CriticReport
 from sb3_crpn.estimators.base import Estimate
+from sb3_crpn.policies.shapes import amounts_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.steps.norms import Coordinates
 from sb3_crpn.steps.rules import Bounds, Proposal
@@ -74,15 +74,15 @@ def noise_share(estimate: Estimate, coordinates: Coordinates) -> float | None:
 
 def clipped_share(steps: Batch, policy: ActorCriticPolicy) -> float | None:
     """Of the components of Box actions, those that lay outside the bounds."""
-    if not isinstance(space := policy.action_space, spaces.Box) or policy.squash_output:
+    if (space := amounts_of(policy.action_space)) is None or policy.squash_output:
         return None
-    actions = steps.actions.cpu().numpy()
+    actions = steps.actions[:, : space.low.size].cpu().numpy()
     return float(np.mean((actions < space.low.ravel()) | (actions > space.high.ravel())))
 
 
-def record(logger: Logger, report: Any) -> None:
+def record(logger: Logger, report: Any, section: str = "train") -> None:
     for name, value in ((field.name, getattr(report, field.name)) for field in fields(report)):
         if is_dataclass(value):
-            record(logger, value)
+            record(logger, value, section)
         elif value is not None and name != "stationary":
-            logger.record(f"train/{name}", value)
+            logger.record(f"{section}/{name}", value)

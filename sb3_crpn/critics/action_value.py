@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn.actions import ACTION_MODELS
-from sb3_crpn.actions.base import ActionModel, Exploring
+from sb3_crpn.actions.base import ActionModel, Exploring, Imitation
 from sb3_crpn.actions.noise import NewtonNoise
 from sb3_crpn.critics.base import CriticReport, Data, Signal
 from sb3_crpn.critics.outliers import RewardLimit
@@ -28,16 +28,15 @@ from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
 from sb3_crpn.policies.scaling import ActionUnits
-from sb3_crpn.policies.shapes import flat_size, has_frames
+from sb3_crpn.policies.shapes import has_frames
 from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.rollout import Buffer
 
-MAX_FEATURES = 2**16
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
-MAX_NEW_STEPS = 2048  # a larger rollout earns the critic no more work
 SKILLED_UNITS_SHARE = 1e-6  # of the move of the policy's statistics, under full prior skill
-FOCUS_STEPS, FOCUS_EPISODES = 1024, 8  # the least that shows where the policy now plays
+IMITATED_STEPS = 16_384  # played, over which the pull fades, unless the logs are shorter
+FOCUS_EPISODES = 8  # the fewest that show where the policy now plays
 
 
 def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
@@ -53,13 +52,11 @@ def _extractor_like(policy: ActorCriticPolicy) -> BaseFeaturesExtractor:
 def _blank(policy: ActorCriticPolicy, actions: ActionModel, layers: Sequence[int], own_extractor: bool) -> QFit:
     extractor = _extractor_like(policy) if own_extractor else None
     network = QNetwork(policy.observation_space, extractor, layers, actions, policy.normalize_images).to(policy.device)
-    return QFit(network, Soap(network, one_hot=[network.first] * network.looks_up))
+    return QFit(network, Soap(network))
 
 
 def obstacle(policy: ActorCriticPolicy) -> str | None:
     """Why this critic cannot serve a policy, if it cannot."""
-    if not _has_own_extractor(policy) and (width := flat_size(policy.observation_space)) > MAX_FEATURES:
-        return f"the observations have {width:,} features, and it takes at most {MAX_FEATURES:,}"
     hidden = has_custom_distribution(policy) and not Actor.of(policy).shows_distribution
     if hidden or not any(model.serves(policy) for model in ACTION_MODELS.values()):
         return "the actions are neither choices nor a bounded Box with SB3's diagonal Gaussian"
@@ -74,7 +71,8 @@ class ActionValueCritic(QFit):
 
     :param action_model: A key of ``ACTION_MODELS``
     :param prior_skill: From 0 to 1, how much the policy had to lose when this critic first saw it
-    :param experience: The steps that it has been shown, whether or not the replay still has them
+    :param experience: The played steps that it has been shown, whether or not the replay still has them
+    :param imitation: From 1 after pretraining to 0, how far the policy is held to the replay's actions
     """
 
     KEEPS_REPLAY: ClassVar[bool] = True
@@ -83,6 +81,7 @@ class ActionValueCritic(QFit):
     reward_limit: RewardLimit = field(default_factory=RewardLimit)
     prior_skill: float = 0.0
     experience: int = 0
+    imitation: float = 0.0
     noise: NewtonNoise = field(default_factory=NewtonNoise)
 
     def __post_init__(self, action_model: str) -> None:
@@ -93,12 +92,17 @@ class ActionValueCritic(QFit):
         own = "" if self.network.extractor is None else ", own extractor"
         return f"{self._action_model} action values, layers {self.network.layers}{own}"
 
+    @property
+    def caution(self) -> float:
+        """From 0 to 1, how much the policy has to lose by exploring widely."""
+        return max(self.prior_skill, self.imitation)
+
     @staticmethod
     def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
         name, model = next((name, model) for name, model in ACTION_MODELS.items() if model.serves(policy))
         net_arch = net_arch_in(settings["policy_kwargs"])
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
-        defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False)
+        defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False, shrink_hessian=False)
         work = FRAME_WORK if has_frames(policy.observation_space) else WORK
         return replace(
             (own := model.recipe(policy)),
@@ -127,36 +131,44 @@ class ActionValueCritic(QFit):
         return generalized_advantages(buffer, policy, self.reward_limit, settings)
 
     def update(self, data: Data, actor: Actor, settings: Settings) -> Signal:
-        """It needs the replay, whose last steps are the new ones, and no rollout."""
+        """It needs the replay, and no rollout."""
         replay = data.replay
         assert replay is not None
-        new = replay.latest(len(data.steps))
+        offline = data.logged is not None
+        new = replay.latest(len(data.steps)) if data.logged is None else np.sort(data.logged)
         if data.hindsight is not None:
             data.hindsight.check(new)
-        if not self.experience:
+        if not (self.experience or self.imitation):
             self._meet(actor, data.steps, settings)
-        self.experience += len(new)
-        self.reward_limit = self.reward_limit.after(replay.outcomes(new)[0])
+        if not offline:
+            self.experience += len(new)
+            self.reward_limit = self.reward_limit.after(replay.outcomes(new)[0])
+        elif self.imitation < 1:  # only once, or a glitch would seem to recur
+            self.reward_limit = self.reward_limit.after(replay.outcomes(replay.steps())[0])
+        n_added = max(replay.size() - replay.summary().n_played, 1)
+        self.imitation = 1.0 if offline else max(self.imitation - len(new) / min(n_added, IMITATED_STEPS), 0.0)
         sampler = ReplaySampler(data, self.network, self.actions(actor.policy), actor, settings.rng)
-        # While rewards are sparse, old steps count as recent ones do, or a prize that was seen once would be forgotten
-        recent = replay.recent_steps(max(FOCUS_STEPS, int(data.sparsity * replay.size())), FOCUS_EPISODES)
-        recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
+        recent = replay.recent_steps(sampler.recent, FOCUS_EPISODES)
+        sample = replay.at(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
+        recent_obs = sample.obs
+        if n_amounts := sampler.actions.n_amounts:
+            self.network.focus_on(sampler.actions.encode(sampler.tensor(sample.actions).float())[:, :n_amounts])
         if settings.normalize_observations or self.network.extractor is None:
             self.network.observe(replay.observations(new), recent_obs)
 
-        schedule = Schedule.of(
-            replay.end - replay.first, replay.capacity, self.experience, self.prior_skill, self.error, settings
-        )
+        # Added steps do not show what the policy's own actions do, so they do not warm the critic up
+        known = replay.capacity if offline else (replay.end - replay.first) * replay.summary().n_played // replay.size()
+        schedule = Schedule.of(known, replay.capacity, self.experience, self.prior_skill, self.error, settings)
         lesson = Lesson(
             lambda segments, _: self.reward_limit.clip(segments.rewards),
             settings.gamma,
             schedule.gae_lambda,
             schedule.learning_rate,
-            settings.n_critic_updates * min(len(new), MAX_NEW_STEPS),
+            settings.n_critic_updates * len(new),
             settings.batch_size,
             new[0],
             recent[0],
-            age_weight=1 - data.sparsity,
+            aged=replay.end - sampler.recent,
         )
         loss = self.fit(sampler, lesson)
         with portable_kernels(self.network):
@@ -164,16 +176,14 @@ class ActionValueCritic(QFit):
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
 
         states = sampler.states()
-        width = wide_start(replay, self.experience) * (1 - self.prior_skill)
+        width = wide_start(replay, self.experience) * (1 - self.caution)
         exploring = Exploring(self.experience, self.error**0.5, width, self.noise, states.visits)
-        local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings)
-        kl_limit = math.inf
-        if settings.target_kl is not None:
-            kl_limit = min(settings.target_kl * schedule.kl_share, local.max_kl * schedule.warm_up**self.prior_skill)
+        imitation = Imitation(states.played, self.imitation, offline) if self.imitation else None
+        local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings, imitation)
         return Signal(
             states.steps,
             self.error**0.5 * float(self.network.values.std),
-            kl_limit,
+            (settings.target_kl or math.inf) * schedule.kl_share,
             CriticReport(schedule.learning_rate, loss, 1 - self.error),
             local,
             SKILLED_UNITS_SHARE**self.prior_skill,
@@ -187,6 +197,5 @@ class ActionValueCritic(QFit):
         others = map_obs(lambda x: x.roll(len(x) // 3, 0), steps.obs)
         own, other = (actor.distribution(obs, steps.actions) for obs in (steps.obs, others))
         self.prior_skill = 1 - 1 / (1 + max(float(divergence(own, other)) / len(steps), 0.0))
-        if isinstance(own, th.distributions.Normal) and (respect := 1.0 if settings.keeps_noise else self.prior_skill):
-            self.noise.max_noise = (own.scale / ActionUnits.of(actor.policy).radius).mean(0) ** respect
-
+        if isinstance(normal := own[0] if isinstance(own, list) else own, th.distributions.Normal) and settings.keeps_noise:
+            self.noise.max_noise = (normal.scale / ActionUnits.of(actor.policy).radius).mean(0)

@@ -23,6 +23,7 @@ class Data(NamedTuple):
 
     :param steps: The new ones, as the policy sees them. The size of the update is measured on them.
     :param sparsity: From 0 to 1, how little the rewards have said so far
+    :param logged: Where nothing was played, the ids of the replay's steps that stand in for new ones
     """
 
     steps: Batch
@@ -31,6 +32,7 @@ class Data(NamedTuple):
     replay: Store | None = None
     hindsight: Hindsight | None = None
     sparsity: float = 0.0
+    logged: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ autograd's bookkeeping costs a fifth of a run's CPU. A user's features extractor
 """
 
 import math
-from collections.abc import Sequence
 
 import torch as th
 
@@ -26,7 +25,7 @@ def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], E
     if network.extractor is not None:
         with th.enable_grad():
             features = full_precision(network.extractor(features))
-    inputs = th.cat([examples.ages, examples.inputs], 1)
+    inputs = th.cat([examples.ages, network.in_units(examples.inputs)], 1)
     sums = network.of_states(features).addmm_(inputs, network.first.weight[:, network.n_features :].T)
     hidden, tape = sums[:, :width].contiguous(), []
     for linear, norm in network.hidden_layers():
@@ -83,10 +82,10 @@ def _first_gradient(network: QNetwork, slopes: th.Tensor, features: th.Tensor, i
     return by_input.T
 
 
-def fit(network: QNetwork, optimizer: Soap, examples: Examples, order: th.Tensor, rates: Sequence[float]) -> float:
-    """On the rows in ``order``, in a minibatch for each learning rate. Gives the mean squared error."""
+def fit(network: QNetwork, optimizer: Soap, examples: Examples, order: th.Tensor, n_batches: int, rate: float) -> float:
+    """On the rows in ``order``. Gives the mean squared error."""
     errors = []
-    for minibatch, rate in zip(examples.minibatches(order, min(len(rates), len(order))), rates, strict=False):
+    for minibatch in examples.minibatches(order, min(n_batches, len(order))):
         found, own = gradients(network, minibatch)
         optimizer.step(found, rate)
         # Over a long horizon all values drift together. Left to the optimizer, those of low weight would lag behind.

@@ -3,7 +3,6 @@ The action-value network's heads: their targets, and the derivative of their los
 
 - ``value``: the lambda-return, standardized, and compressed far from its mean.
 - ``variance``: the logarithm of the variance of that head's error.
-- ``changes``: how the features change in the step. Each step then shows what actions do, even where no reward does.
 - ``state_value``: the state's own value, for where it is not known which actions are legal.
 """
 
@@ -14,8 +13,6 @@ import torch as th
 
 from sb3_crpn.rollouts.batch import map_obs
 
-N_CHANGES = 32
-WIDTHS = dict(variance=1, changes=N_CHANGES, state_value=1)
 MAX_EXPONENT = 20.0
 MIN_VARIANCE = 1e-4  # in standardized units
 FLOOR = 0.25  # of the mean variance, so that what the critic has yet to learn is never passed over as noise
@@ -33,7 +30,7 @@ class Examples(NamedTuple):
     :param columns: The value head's outputs whose mean is the action's value
     :param returns: (n, 1), standardized
     :param ages: (n, 1): 0 for the replay's newest step, and at most 1 for its oldest
-    :param targets: Of the heads that have a plain squared error, by name, and ``weights`` their rows' weights, (n, 1)
+    :param targets: Of the heads that have a plain squared error, by name, (n, 1)
     """
 
     states: Any
@@ -42,7 +39,6 @@ class Examples(NamedTuple):
     returns: th.Tensor
     ages: th.Tensor
     targets: dict[str, th.Tensor]
-    weights: dict[str, th.Tensor]
 
     def at(self, rows: th.Tensor) -> "Examples":
         return Examples._make(map_obs(lambda x: x.index_select(0, rows), field) for field in self)
@@ -103,13 +99,12 @@ def loss_slopes(outputs: Mapping[str, th.Tensor], examples: Examples, errors: Er
     """
     n_columns, centered = examples.columns.shape[1], errors.each - errors.offset
     unit = (errors.weights * errors.variance).sum() / len(centered)
-    size = (
-        (errors.weights * centered.square()).sum().sqrt_().clamp_(min=1)
-    )  # or a surprise would swamp the optimizer's moments
+    # Or a surprise would swamp the optimizer's moments
+    size = (errors.weights * centered.square()).sum().sqrt_().clamp_(min=1)
     of_value = (errors.weights * centered).div_(n_columns * size).expand(-1, n_columns)
     surprise = centered.square().div_(errors.variance).clamp_(max=MAX_SURPRISE)
     return dict(
         value=th.zeros_like(outputs["value"]).scatter_(1, examples.columns, of_value),
         variance=(1 - surprise).mul_(unit / 2).mul_(errors.own_variance).div_(errors.variance),
-        **{name: (outputs[name] - targets).mul_(unit * examples.weights[name]) for name, targets in examples.targets.items()},
+        **{name: (outputs[name] - targets).mul_(unit) for name, targets in examples.targets.items()},
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_crpn.critics import fitting, scale, targets
+from sb3_crpn.critics import fitting, scale
 from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler, Seen
@@ -21,7 +21,6 @@ ROUND = 8192  # samples between fresh targets
 PASSES = 2  # over each round's examples
 PROBED_ROWS = 1024
 ERROR_MOVE = 0.1  # in one update
-FINAL_RATE = 0.5  # of the learning rate, at the end of each update
 
 
 class Lesson(NamedTuple):
@@ -31,7 +30,7 @@ class Lesson(NamedTuple):
     :param rewards: Gives one for each row of some segments
     :param new: The id of the first step that has not been fitted yet
     :param recent: The id of the first step that shows where the policy now plays
-    :param age_weight: From 0 to 1, how much of a step's age the network is shown
+    :param aged: The id from which a step's age counts back
     """
 
     rewards: Callable[[Segments, Seen], np.ndarray]
@@ -42,7 +41,7 @@ class Lesson(NamedTuple):
     batch_size: int
     new: int
     recent: int
-    age_weight: float
+    aged: int
 
 
 @dataclass
@@ -51,7 +50,6 @@ class QFit(Part):
     Peng's Q(lambda), with one network and no target network.
 
     :param error: A running median of its squared error on steps that it has not been fitted to, in standardized units
-    :param value_range: What the rewards so far allow. An estimate beyond it is an error, which is not passed on.
     """
 
     KIND = "action values"
@@ -59,7 +57,6 @@ class QFit(Part):
     network: QNetwork
     optimizer: Soap
     error: float = 0.0
-    value_range: tuple[float, float] = (math.inf, -math.inf)
 
     def fit(self, sampler: ReplaySampler, lesson: Lesson) -> float:
         """In rounds, each with fresh targets. Gives the last one's mean squared error."""
@@ -67,13 +64,14 @@ class QFit(Part):
         n_rounds = math.ceil(lesson.n_samples / max(min(ROUND, MAX_NUMBERS // sampler.width), size))
         per_round = max(lesson.n_samples // n_rounds, size)
         n_batches, loss = round(per_round / size), 0.0
-        rates = lesson.learning_rate * np.linspace(1, FINAL_RATE, n_rounds * n_batches, endpoint=False)
         with portable_kernels(self.network):
-            for own_rates in rates.reshape(n_rounds, n_batches).tolist():
+            for _ in range(n_rounds):
                 if found := self._examples(sampler, sampler.segments(max(per_round // PASSES, size)), lesson):
                     examples, steps = found
                     order = np.concatenate([sampler.rng.permutation(steps) for _ in range(min(PASSES, n_batches))])
-                    loss = fitting.fit(self.network, self.optimizer, examples, sampler.tensor(order), own_rates)
+                    loss = fitting.fit(
+                        self.network, self.optimizer, examples, sampler.tensor(order), n_batches, lesson.learning_rate
+                    )
                 lesson = lesson._replace(new=sampler.replay.end)
         return loss
 
@@ -86,21 +84,15 @@ class QFit(Part):
         network, values, gamma = self.network, self.network.values, lesson.gamma
         seen, steps = sampler.look_at(segments), np.flatnonzero(segments.is_step)
         segments = segments._replace(rewards=lesson.rewards(segments, seen))
-        self.value_range = targets.value_range(self.value_range, segments.rewards[steps], segments.terminated[steps], gamma)
-        found = sampler.returns(segments, seen, gamma, lesson.gae_lambda, self.value_range)
+        found = sampler.returns(segments, seen, gamma, lesson.gae_lambda)
 
-        if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, lesson.age_weight)
-            rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
-            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
-            shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
-            if len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
-                error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
-                self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
-        else:
+        if not (values.count and values.std):  # start from the level at which the mean error is zero
             shift = (found.returns - found.state_values)[steps].mean() / max(1 - found.reach[steps].mean(), 1e-3)
-        shift = float(np.clip(float(values.mean) + shift, *self.value_range)) - float(values.mean)
-        values.mean += shift
-        found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
+            values.mean += shift
+            found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
+        elif len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
+            examples = sampler.examples(segments, seen, found, lesson.aged).at(sampler.tensor(new))
+            error = min(float(fitting.errors_of(network, examples).each.var()), 1.0)
+            self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        return (sampler.examples(segments, seen, found, lesson.age_weight), steps) if values.std else None
+        return (sampler.examples(segments, seen, found, lesson.aged), steps) if values.std else None

@@ -15,13 +15,14 @@ from torch import nn
 from sb3_crpn.actions.base import ActionModel
 from sb3_crpn.critics import heads
 from sb3_crpn.policies.layers import full_precision
-from sb3_crpn.policies.moments import NO_CLIP, Moments, Standardizers
+from sb3_crpn.policies.moments import NO_CLIP, Moments, Narrowing, Standardizers
 from sb3_crpn.policies.shapes import flat_size, flattened, parts_of
 
 N_FACTORS = 16  # of each side of the products
 FACTOR_BOUND = 12.0
 INPUT_KNEE = 4.0  # deviations
 VALUE_KNEE = 4.0
+ACTION_FOCUS = 10.0  # an amount's unit is at most this many deviations of its recent values
 SWAPPED_ROWS = 2048  # at once
 
 
@@ -33,11 +34,12 @@ class QNetwork(nn.Module):
 
     :param extractor: The user's, or None to read observations flat
     :ivar values: The returns' mean and deviation, by which they are standardized
+    :ivar action_units: The centre and the scale of each of the action's amounts
     :ivar knees: Beyond these many deviations, flat features and values are compressed
     """
 
-    directions: th.Tensor
     knees: th.Tensor
+    action_units: th.Tensor
 
     def __init__(
         self,
@@ -54,27 +56,24 @@ class QNetwork(nn.Module):
         self.n_features = flat_size(space) if extractor is None else int(extractor.features_dim)
         #: A product with a one-hot row only picks one column
         self.looks_up = extractor is None and isinstance(space, spaces.Discrete)
+        self.register_buffer("action_units", th.tensor([[0.0], [1.0]]).repeat(1, actions.n_amounts))
         self.first = nn.Linear(self.n_features + 1 + actions.n_inputs, layers[0] + 2 * N_FACTORS)
         rest = [each for sizes in pairwise(layers) for each in (nn.Linear(*sizes), nn.LayerNorm(sizes[1]), nn.SiLU())]
         self.body = nn.Sequential(nn.LayerNorm(layers[0]), nn.SiLU(), *rest)
-        names = [name for name in actions.heads if name != "changes" or (extractor is None and not self.looks_up)]
-        widths = dict(value=actions.n_outputs) | {name: heads.WIDTHS[name] for name in ("variance", *names)}
-        linears = {name: nn.Linear(layers[-1] + 2 * N_FACTORS, width) for name, width in widths.items()}
-        self.heads: Any = nn.ModuleDict(linears)
-        if "changes" in widths:
-            directions = np.random.default_rng(0).standard_normal((self.n_features, heads.N_CHANGES), np.float32)
-            self.register_buffer("directions", th.from_numpy(directions) / self.n_features**0.5, persistent=False)
-        with th.no_grad():
-            # Or a few actions would be lost among many features
-            self.action_weights().mul_(min(max((self.n_features / max(actions.n_inputs, 1)) ** 0.5, 2.0), 5.0))
-            for name, head in linears.items():
-                head.weight *= 0.1 * (name in names)  # a critic that has been fitted to nothing prefers no action
-                head.bias.zero_()
+        widths = dict(value=actions.n_outputs, variance=1) | dict.fromkeys(actions.heads, 1)
+        self.heads: Any = nn.ModuleDict({name: nn.Linear(layers[-1] + 2 * N_FACTORS, widths[name]) for name in widths})
+        for parameter in self.heads.parameters():  # a critic that has been fitted to nothing prefers no action
+            nn.init.zeros_(parameter)
         self.eval()  # as the policy is
 
     @property
     def value_knee(self) -> float:
         return float(self.knees[1])
+
+    def in_reward_units(self, values: th.Tensor) -> np.ndarray:
+        """From standardized ones. An untrained network adds nothing to the level."""
+        scale = self.values
+        return float(scale.mean) + float(scale.std) * bool(scale.count) * values.cpu().numpy().astype(float)
 
     def action_weights(self) -> th.Tensor:
         return self.first.weight[:, self.n_features + 1 :]
@@ -102,6 +101,24 @@ class QNetwork(nn.Module):
             if self.extractor is None:
                 standardizer.clip.fill_(NO_CLIP)  # they are compressed instead
 
+    @th.no_grad()
+    def focus_on(self, amounts: th.Tensor) -> None:
+        """Fit the units to the recent encoded amounts, which may use a tiny part of their range. The values stay the same."""
+        std, mean = th.std_mean(amounts, 0, correction=0)
+        old_center, old_scale = self.action_units
+        scale = th.where(std > 0, (ACTION_FOCUS * std).clamp(1e-6, 1), old_scale)
+        center = th.zeros_like(mean).clamp(mean - scale, mean + scale)
+        Narrowing(scale / old_scale, (center - old_center) / old_scale).absorb(
+            self.action_weights()[:, : len(std)], self.first.bias
+        )
+        self.action_units.copy_(th.stack([center, scale]))
+
+    def in_units(self, actions: th.Tensor) -> th.Tensor:
+        """From encoded actions to the first layer's inputs."""
+        center, scale = self.action_units
+        amounts, choices = actions.tensor_split([len(center)], 1)
+        return th.cat([(amounts - center) / scale, choices], 1)
+
     def prepare(self, obs: Any) -> PyTorchObs:
         """The part of the work on observations that has no weights, and so is done once for a round of minibatches."""
         if self.extractor is not None:
@@ -111,9 +128,8 @@ class QNetwork(nn.Module):
         return heads.compressed(flattened(self.space, self.observations(self._in_unit_range(obs)), th), float(self.knees[0]))
 
     def points(self, prepared: Any) -> th.Tensor:
-        """Where some states lie, for distances between them: their features or, if that is narrower, the first layer."""
-        narrow = self.extractor is None and not self.looks_up and self.n_features <= self.layers[0]
-        return prepared if narrow else self.at(prepared).sums
+        """Where some states lie, for distances between them: their flat features or, if there are none, the first layer."""
+        return prepared if self.extractor is None and not self.looks_up else self.at(prepared).sums
 
     def hidden_layers(self) -> list[tuple[Any, Any]]:
         """Each one's Linear and LayerNorm, which a SiLU follows."""
@@ -147,11 +163,17 @@ class AtStates(NamedTuple):
 
     network: QNetwork
     sums: th.Tensor
+    #: How many of the action's inputs are in the sums too
+    n_given: int = 0
+
+    def given(self, inputs: th.Tensor) -> "AtStates":
+        weights = self.network.action_weights().detach()[:, self.n_given : self.n_given + inputs.shape[1]]
+        sums = th.addmm(self.sums, inputs if self.n_given else self.network.in_units(inputs), weights.T)
+        return AtStates(self.network, sums, self.n_given + inputs.shape[1])
 
     def heads(self, actions: th.Tensor, *names: str) -> dict[str, th.Tensor]:
-        network = self.network
-        features = network.last_features(th.addmm(self.sums, actions, network.action_weights().detach().T))
-        return {name: network.heads[name](features) for name in names}
+        features = self.network.last_features(self.given(actions).sums)
+        return {name: self.network.heads[name](features) for name in names}
 
     def __call__(self, actions: th.Tensor) -> th.Tensor:
         return self.heads(actions, "value")["value"]
@@ -163,7 +185,7 @@ class AtStates(NamedTuple):
         """A swap changes one term of the first layer's sums, and one of the head's, so its cost is the same for any action."""
         network, size, found = self.network, max(SWAPPED_ROWS // len(owners), 1), []
         head = th.column_stack([network.heads.value.weight, network.heads.value.bias])
-        inputs = network.action_weights().T.contiguous()
+        inputs = network.action_weights()[:, self.n_given :].T.contiguous()
 
         def swapped(start: th.Tensor, terms: th.Tensor, picks: th.Tensor) -> th.Tensor:
             own = terms[picks]

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_crpn.actions.base import ActionModel
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.policies.distributions import checked_masks, distribution_of
-from sb3_crpn.replay.buffer import checked
+from sb3_crpn.replay.checks import checked_actions, count_actions
 from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
 from sb3_crpn.rollouts.normalization import Normalization
 
@@ -31,14 +31,14 @@ def action_values(
     own = normalization.to_env(map_obs(lambda x: x.cpu().numpy(), obs))
     outputs = network.at(network.prepare(map_obs(lambda x: to_tensor(x, policy.device), own)))
     if actions is not None:
-        if not vectorized and np.ndim(actions) > len(space.shape or ()):
-            count, vectorized = len(actions), True
-        actions = to_tensor(checked("action_values", "action", actions, space, count).reshape(count, -1), policy.device)
+        if not vectorized and (several := count_actions(actions, space)) is not None:
+            count, vectorized = several, True
+        actions = to_tensor(checked_actions("action_values", "action", actions, space, count), policy.device)
         values = outputs.expanded(outputs(model.encode(actions)).gather(1, model.columns(actions)).mean(1))
     else:
         masks = None if masks is None else to_tensor(checked_masks(masks, space, count), policy.device)
-        values = model.listed_values(outputs, distribution_of(policy, obs, masks=masks))
-    found = float(network.values.mean) + float(network.values.std * (network.values.count > 0)) * values.cpu().double().numpy()
+        values = model.listed_values(outputs, distribution_of(policy, obs, masks=masks).distribution)
+    found = network.in_reward_units(values)
     if actions is None and masks is not None:
         found[~masks.cpu().numpy()] = -np.inf
     return found if vectorized else found[0]

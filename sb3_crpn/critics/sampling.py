@@ -14,8 +14,7 @@ from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
-from sb3_crpn.policies.shapes import choice_sizes, flat_size
-from sb3_crpn.replay.buffer import as_masks
+from sb3_crpn.policies.shapes import as_masks, choice_sizes, flat_size
 from sb3_crpn.replay.ring import Rows
 from sb3_crpn.replay.store import Segments
 from sb3_crpn.replay.visits import choice_counts
@@ -56,11 +55,16 @@ class Returns(NamedTuple):
 
 
 class States(NamedTuple):
-    """Where the policy is to be improved: states with new actions, and the policy's distribution and the critic there."""
+    """
+    Where the policy is to be improved: states with new actions, and the policy's distribution and the critic there.
+
+    :param played: The actions that the replay has for them
+    """
 
     steps: Batch
     distribution: Any
     outputs: Outputs
+    played: th.Tensor
     visits: Callable[[], th.Tensor]
 
 
@@ -70,8 +74,9 @@ class ReplaySampler:
     def __init__(self, data: Data, network: QNetwork, actions: ActionModel, actor: Actor, rng: np.random.Generator):
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
-        self.normalization, self.recent = data.normalization, max(RECENT_STEPS, 2 * len(data.steps))
-        self.recent_share = RECENT_SHARE * (1 - data.sparsity)
+        self.normalization = data.normalization
+        #: How many rows count as recent. While rewards are sparse all do, or a prize that was seen once would be forgotten.
+        self.recent = max(RECENT_STEPS, 2 * len(data.steps), int(data.sparsity * (self.replay.end - self.replay.first)))
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -82,7 +87,7 @@ class ReplaySampler:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
 
     def _draw(self, count: int) -> np.ndarray:
-        return self.replay.draw(count, self.rng, self.recent, self.recent_share)
+        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
 
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
         rows = self.replay.at(ids)
@@ -109,22 +114,17 @@ class ReplaySampler:
             known = np.asarray(rows.masks.any(1))
             masks = self.tensor(np.where(known[:, None], rows.masks, as_masks(self.replay.action_space, rows.actions)))
         outputs, distribution = self.network.at(states), self._distribution(obs, actions, masks)
-        values, corrections = self.actions.state_values(outputs, distribution, actions, self.rng)
+        values = self.actions.state_values(outputs, distribution, self.rng)
         if masks is not None and (unknown := ~known & (rows.gaps == 0)).any():
             fitted = outputs.heads(self.actions.encode(actions), "state_value")["state_value"][:, 0]
             values = th.where(self.tensor(unknown), outputs.expanded(fitted), values)
-        return Seen(states, actions, values, corrections)
-
-    def _in_reward_units(self, values: th.Tensor) -> np.ndarray:
-        """An untrained network adds nothing."""
-        scale = self.network.values
-        return float(scale.mean) + float(scale.std) * bool(scale.count) * values.cpu().numpy().astype(float)
+        return Seen(states, actions, values, self.actions.corrections(distribution, actions))
 
     def state_values(self) -> tuple[PyTorchObs, np.ndarray]:
         """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
         ids = self._draw(self.n_states // 2)
         rows = self._rows(ids, np.full(len(ids), -1))
-        values = self._in_reward_units(self._look_at(rows).values) / self.normalization.reward_unit
+        values = self.network.in_reward_units(self._look_at(rows).values) / self.normalization.reward_unit
         return self.tensor(self.normalization.to_policy(rows.obs)), values
 
     def states(self) -> States:
@@ -145,7 +145,7 @@ class ReplaySampler:
             return self.tensor(choice_counts(self.replay, ids) * (goals < 0)[:, None]).float()
 
         steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
-        return States(steps, distribution, self.network.at(states), visits)
+        return States(steps, distribution, self.network.at(states), self.tensor(rows.actions).float(), visits)
 
     def segments(self, count: int) -> Segments:
         """Of about ``count`` steps in all."""
@@ -161,17 +161,15 @@ class ReplaySampler:
         blocks = [self._look_at(self._rows(segments.ids[part], segments.goals[part])) for part in parts]
         return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
 
-    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
-        """``bounds`` are those of the values."""
-        values = self._in_reward_units(seen.values)
-        values = values.clip(*bounds) if self.network.values.count else values
+    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float) -> Returns:
+        values = self.network.in_reward_units(seen.values)
         discounts = gamma * segments.goes_on
         traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
         returns = targets.lambda_returns(segments.rewards, values, discounts, traces)
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values)
 
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, age_weight: float) -> Examples:
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
         """In the units that the values have now."""
         network, replay = self.network, self.replay
 
@@ -181,13 +179,9 @@ class ReplaySampler:
         def standardized(values: np.ndarray) -> th.Tensor:
             return column(((values - float(network.values.mean)) / float(network.values.std)).clip(-1e9, 1e9))
 
-        found, weights = {}, {}
-        if "changes" in network.heads:
-            found["changes"] = targets.changes(seen.states, column(segments.goes_on), network.directions)
-            weights["changes"] = column(segments.goes_on) / found["changes"].shape[1]
+        found = {}
         if "state_value" in network.heads:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
-            weights["state_value"] = column(segments.is_step)
-        ages = column(age_weight * (replay.end - 1 - segments.ids) / (replay.end - replay.first))
+        ages = column((aged - segments.ids).clip(min=0) / (replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
-        return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found, weights)
+        return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

@@ -15,12 +15,10 @@ WIDE_STEPS = 4096  # beyond these, the wide noise of the start fades
 
 class Schedule(NamedTuple):
     """
-    :param warm_up: From 0 to 1, how far the critic has warmed up
     :param kl_share: Of ``target_kl``
     :param learning_rate: The critic's, at the start of its fit
     """
 
-    warm_up: float
     kl_share: float
     learning_rate: float
     gae_lambda: float
@@ -28,18 +26,18 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, n_rows: int, capacity: int, experience: int, skill: float, error: float, settings: Settings) -> "Schedule":
         """
-        :param n_rows: In the replay, which has room for ``capacity``
-        :param experience: The steps that the critic has been shown
+        :param n_rows: Those that it has been fitted to, in a replay that has room for ``capacity``
+        :param experience: The played steps that the critic has been shown
         :param skill: From 0 to 1, how much the policy had to lose at the start
         :param error: The critic's squared error on new steps, as a share of the returns' variance
         """
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
         progress = n_rows / min(WARM_UP_STEPS * 20**skill, capacity)
         warm_up = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
-        decay = min(MATURE_STEPS / experience, 1.0) ** 0.5
+        decay = min(MATURE_STEPS / max(experience, 1), 1.0) ** 0.5
         # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it
         signal = min(max((1 - error) / CLEAR_SHARE, MIN_SIGNAL), 1.0)
-        return cls(warm_up, warm_up * decay, settings.learning_rate * signal * decay, settings.gae_lambda * signal)
+        return cls(warm_up * decay, settings.learning_rate * signal * decay, settings.gae_lambda * signal)
 
 
 def wide_start(replay: Store, experience: int) -> float:
@@ -47,5 +45,5 @@ def wide_start(replay: Store, experience: int) -> float:
     From 0 to 1, how wide the noise should be. It starts wide where a step leaves no trace in the state: it does no harm
     there, and finds the higher of two peaks.
     """
-    early = min(WIDE_STEPS / experience, 1.0) ** 4
+    early = min(WIDE_STEPS / max(experience, 1), 1.0) ** 4
     return early * (1 - persistence(replay)) if early > 0.02 else 0.0

@@ -1,17 +1,18 @@
 """The action-value critic's optimizer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch as th
 from torch import nn
 
+from sb3_crpn.policies.layers import MAX_FACTOR_SIZE
+
 BETAS = (0.8, 0.98)
 WEIGHT_DECAY = 0.01
 FACTOR_DECAY = 0.95
-FACTOR_EVERY = 8  # steps
-BASIS_EVERY = 128
-MAX_FACTOR_SIZE = 512  # a wider side is not rotated
+FACTOR_EVERY = 4  # steps
+BASIS_EVERY = 32
 
 #: A matrix's left and right one, or None for a side that is not rotated
 Sides = list[th.Tensor | None]
@@ -21,13 +22,11 @@ class Soap:
     """
     Adam, with each linear layer's gradient in the eigenbases of its two Gram matrices (Vyas et al., 2024). The critic
     gets few steps for each sample, and inputs as alike as a robot's sensors make plain Adam's steps slow.
-
-    :param one_hot: Layers whose inputs are uncorrelated already
     """
 
-    def __init__(self, network: nn.Module, one_hot: Collection[nn.Module] = ()):
+    def __init__(self, network: nn.Module):
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        layers = {each.weight: each for each in network.modules() if isinstance(each, nn.Linear) and each.out_features > 1}
+        layers = {each.weight for each in network.modules() if isinstance(each, nn.Linear) and each.out_features > 1}
         sizes = [parameter.numel() for parameter in self.parameters]
         # One vector for all parameters, since a call costs more than its arithmetic. It holds the gradient, then the update.
         self._work, self._first_moments, self._second_moments = (self.parameters[0].new_zeros(sum(sizes)) for _ in range(3))
@@ -36,8 +35,7 @@ class Soap:
         self._others = [index for index, parameter in enumerate(self.parameters) if parameter not in layers]
         self._bases: list[Sides] = []
         for matrix in map(self.parameters.__getitem__, self._matrices):
-            left, right = (th.eye(size).to(matrix) if size <= MAX_FACTOR_SIZE else None for size in matrix.shape)
-            self._bases.append([left, None if layers[matrix] in one_hot else right])
+            self._bases.append([th.eye(size).to(matrix) if size <= MAX_FACTOR_SIZE else None for size in matrix.shape])
         self._factors: list[Sides] = [[None if each is None else 0 * each for each in bases] for bases in self._bases]
         self._count = 0
 
@@ -53,14 +51,14 @@ class Soap:
     @th.no_grad()
     def step(self, gradients: Sequence[th.Tensor], rate: float) -> None:
         self._count += 1
-        young, pieces = self._count <= BASIS_EVERY, self._pieces
+        pieces = self._pieces
         for index, factors, bases in zip(self._matrices, self._factors, self._bases, strict=True):
             gradient = gradients[index]
-            if young or self._count % FACTOR_EVERY == 0:
+            if self._count % FACTOR_EVERY == 0:
                 for factor, side in zip(factors, (gradient, gradient.T), strict=True):
                     if factor is not None:
                         factor.addmm_(side, side.T, beta=FACTOR_DECAY)
-            if self._count % (BASIS_EVERY // 8 if young else BASIS_EVERY) == 0:
+            if self._count % BASIS_EVERY == 0:
                 self._change_bases(index, factors, bases)
             _rotated(gradient, bases[0], bases[1], out=pieces[index])
         if self._others:

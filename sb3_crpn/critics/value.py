@@ -39,6 +39,7 @@ class ValueCritic(Part):
             discount_from_start=False,
             target_kl=0.04,
             adaptive_kl=True,
+            shrink_hessian=True,
             momentum=0.4,
             averaging=0.0,
             n_critic_updates=10,

@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_crpn.replay.buffer import as_masks
+from sb3_crpn.policies.shapes import as_masks, n_amounts
 from sb3_crpn.replay.ring import Rows
 
 BY_CHANCE = 0.15  # a correlation that noise and rare payments stay under
@@ -28,11 +28,9 @@ def evidence_per_step(rows: Rows, points: th.Tensor, action_space: spaces.Space)
 def _beyond_effort(rows: Rows, action_space: spaces.Space) -> np.ndarray:
     """What is left of the rewards after the usual costs of actions. Rounding counts as 0."""
     rewards = rows.rewards.astype(float) - np.median(rows.rewards)
-    if isinstance(action_space, spaces.Box):
-        actions = rows.actions.astype(float)
-        terms = np.column_stack([actions, (actions - actions.mean(0)) ** 2, np.abs(actions), np.linalg.norm(actions, axis=1)])
-    else:
-        terms = as_masks(action_space, rows.actions).astype(float)
+    amounts = rows.actions[:, : n_amounts(action_space)].astype(float)
+    sizes = (amounts - amounts.mean(0)) ** 2, np.abs(amounts), np.linalg.norm(amounts, axis=1)
+    terms = np.column_stack([amounts, *sizes, as_masks(action_space, rows.actions)])
     terms = np.column_stack([np.ones(len(terms)), (terms - terms.mean(0)) / (terms.std(0) + 1e-30)])
     usual = np.abs(rewards) <= np.quantile(np.abs(rewards), USUAL_SHARE)
     left = rewards - terms @ np.linalg.lstsq(terms[usual], rewards[usual], rcond=1e-6)[0]

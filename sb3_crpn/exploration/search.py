@@ -18,48 +18,45 @@ from sb3_crpn.rollouts.batch import map_obs, to_tensor
 from sb3_crpn.rollouts.noise import Holding
 
 MAX_SHARE = 0.5  # of the steps
-HALVING_EVIDENCE = 1000.0
-MIN_NEED = 0.02  # less counts as none
-EARLY_END, SCOUTED_STEP = 5.0, 1 / 16  # what each counts for as evidence
+ENOUGH_EVIDENCE = 2500.0
+ANY_STEP, EARLY_END = 1 / 64, 5.0  # what each counts for as evidence
 JUDGED_STEPS = 512
 FIRST_TURN = 256  # steps that the scout is owed before it plays
-MAX_HOLD = 64  # steps
-HOLD_ALL = 1
 TURN = 200  # steps of each environment
+MAX_HOLD = 64  # steps
 
 
 @dataclass
 class Search(Part):
     """
     :param evidence: How much the rewards have said so far
+    :param weight: From 0 to 1, how much search the task needs now
     :param owed: The steps that the scout has yet to play to have had its share
     :param turn: The steps that are left of its turn
     :param longest: The age of the oldest step of any episode
-    :param share: Of the steps, those that the scout is to play
     """
 
     KIND = "search"
 
     evidence: float = 0.0
+    weight: float = 0.0
     owed: float = 0.0
     turn: int = 0
     longest: int = 0
-    share: float = 0.0
 
     def __post_init__(self) -> None:
         #: It is not saved, since it soon learns again from the replay
         self.scout: Scout | None = None
 
     @property
-    def need(self) -> float:
-        """From 1 to 0, and never back."""
-        need = 1 / (1 + (self.evidence / HALVING_EVIDENCE) ** 2)
-        return need * (need > MIN_NEED)
+    def share(self) -> float:
+        """Of the steps, those that the scout is to play."""
+        return MAX_SHARE * self.weight
 
     @property
     def holding(self) -> Holding:
         """Independent draws of the noise cancel out, so all environments would take one path."""
-        return Holding(round(self.share / MAX_SHARE, 2) * (HOLD_ALL or self.turn > 0), MAX_HOLD)
+        return Holding(self.weight, MAX_HOLD)
 
     def fitting(self, actor: Actor) -> Scout | None:
         """The scout, unless parameters have been frozen or thawed since it was made."""
@@ -72,17 +69,17 @@ class Search(Part):
     def update(self, data: Data, actor: Actor, critic: ActionValueCritic, n_envs: int, settings: Settings) -> None:
         """After the critic's."""
         assert data.replay is not None
-        scouted = len(data.steps) * bool(self.playing(actor))
-        if self.need:
-            self.evidence += self._new_evidence(data, critic, actor) + SCOUTED_STEP * scouted
-        if not self.need:
-            self.share, self.turn, self.scout = 0.0, 0, None
+        if self.evidence < ENOUGH_EVIDENCE:
+            self.evidence += self._new_evidence(data, critic, actor)
+        if self.evidence >= ENOUGH_EVIDENCE:
+            self.weight, self.turn, self.scout = 0.0, 0, None
             return
-        self.share = MAX_SHARE * self.need * persistence(data.replay) * (1 - critic.prior_skill)
+        self.weight = (1 - self.evidence / ENOUGH_EVIDENCE) * persistence(data.replay) * (1 - critic.caution)
+        scouted = len(data.steps) * bool(self.playing(actor))
         self.owed += self.share * len(data.steps) - scouted
         self.turn = max(self.turn - scouted, 0) or TURN * n_envs * (self.owed >= FIRST_TURN)
         if self.turn:
-            self.scout = self.playing(actor) or Scout(actor, critic)
+            self.scout = self.fitting(actor) or Scout(actor, critic)
             self.scout.update(data, actor, settings)
 
     @th.no_grad()
@@ -95,4 +92,4 @@ class Search(Part):
         rows = replay.at(replay.latest(max(min(JUDGED_STEPS, MAX_NUMBERS // flat_size(network.space)), 2)))
         points = network.points(network.prepare(map_obs(lambda x: to_tensor(x, actor.policy.device), rows.obs)))
         early_ends = int(np.sum(new.terminated & (new.times < self.longest)))
-        return n_new * evidence_per_step(rows, points, replay.action_space) + EARLY_END * early_ends
+        return n_new * (ANY_STEP + evidence_per_step(rows, points, replay.action_space)) + EARLY_END * early_ends

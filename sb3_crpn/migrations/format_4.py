@@ -20,7 +20,11 @@ def parts_state(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     """
     state = dict(state)
     n_changes, new = state.pop("exploration")["variety"], like["critic"]
-    critic = state["critic"] = state["critic"] | dict(reward_limit=state["critic"]["reward_limit"] | dict(center=0.0))
+    if "norm" in state:  # the search goes on for as long as it would have
+        state["search"] = dict(kind="search", evidence=2.0 * n_changes, weight=0.0, owed=0.0, turn=0, longest=0)
+    sizes = state["critic"]["reward_limit"]["sizes"]
+    limit = dict(kind="reward limit", sizes=sizes, center=0.0 if sizes else None)
+    critic = state["critic"] = state["critic"] | dict(reward_limit=limit)
     if "network" not in critic or critic["kind"] != new["kind"]:
         return state
     kept = {name: critic[name] for name in ("reward_limit", "prior_skill", "experience")}
@@ -30,7 +34,6 @@ def parts_state(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
         | dict(
             network=_network_state(critic["network"], new["network"]),
             optimizer=dict(count=0),
-            search=new["search"] | dict(n_changes=n_changes),
         )
     )
 
@@ -40,16 +43,17 @@ def _network_state(old: dict[str, th.Tensor], like: dict[str, th.Tensor]) -> dic
     Nothing was compressed, and there were no products: they join with
     weights of zero in the heads. Up to format 3, several choices were no inputs either, and join in the same way.
     """
-    state = {name: each.clone() for name, each in like.items() if name.startswith(("first.", "heads.", "knees"))}
+    state = {
+        name: each.clone() for name, each in like.items() if name.startswith(("first.", "heads.", "knees", "action_units"))
+    }
     state |= {name: each for name, each in old.items() if name.startswith(("extractor.", "observations.", "values.", "body."))}
     first = old["first.weight"]
     state["first.weight"][: len(first)] = th.nn.functional.pad(first, (0, like["first.weight"].shape[1] - first.shape[1]))
     state["first.bias"][: len(first)] = old["first.bias"]
     state["knees"].fill_(1e4)
+    state["action_units"][0], state["action_units"][1] = 0.0, 1.0
     for kind in ("weight", "bias"):
-        heads = dict(
-            value=old[f"head.{kind}"], variance=old.get(f"variance_head.{kind}"), changes=old.get(f"change_head.{kind}")
-        )
+        heads = dict(value=old[f"head.{kind}"], variance=old.get(f"variance_head.{kind}"))
         if f"heads.state_value.{kind}" in state:
             heads |= dict(value=old[f"head.{kind}"][:-1], state_value=old[f"head.{kind}"][-1:])
         for name, stored in heads.items():

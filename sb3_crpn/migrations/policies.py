@@ -32,6 +32,19 @@ def opens_older_standardizers(cls: Class) -> Class:
     return cls
 
 
+def opens_older_boards(cls: Class) -> Class:
+    """Up to format 4, bytes had no second set of channels. Those join with weights of zero."""
+
+    def load(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if (weight := state.get(key := f"{prefix}convolution.weight")) is not None:
+            if 2 * weight.shape[1] == self.convolution.in_channels == 2 * self.shape[0]:
+                state[key] = th.cat([weight, 0 * weight], 1)
+        nn.Module._load_from_state_dict(self, state, prefix, *others)
+
+    cls._load_from_state_dict = load  # type: ignore[assignment, method-assign]
+    return cls
+
+
 def opens_older_scalings(standardizers: type[nn.Module], moments: type[nn.Module]) -> Callable[[Class], Class]:
     """Format 1 had other submodules, in place of these two, and called three methods as hooks of the policy's layers."""
 

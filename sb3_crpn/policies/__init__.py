@@ -10,9 +10,11 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution, Dis
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
+from sb3_crpn.policies.distributions import MixedDistribution
 from sb3_crpn.policies.memory import TRACES, memory_in
 from sb3_crpn.policies.prediction import Predicting
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.shapes import Mixed
 
 __all__ = ["CnnPolicy", "LinearPolicy", "MlpPolicy", "MultiInputPolicy", "SoftmaxMlpPolicy"]
 
@@ -23,6 +25,8 @@ class _ScaledPolicy(Predicting, policies.ActorCriticPolicy):  # type: ignore[mis
     """Has its scaling from birth, so that ``policy.save`` and ``load`` work without an algorithm."""
 
     def _build(self, lr_schedule: Schedule) -> None:
+        if isinstance(self.action_space, Mixed):
+            self.action_dist = MixedDistribution(self.action_space)
         super()._build(lr_schedule)
         self.value_net.weight.data *= VALUE_HEAD_GAIN
         self._adapt()
@@ -96,6 +100,8 @@ class SoftmaxMlpPolicy(_ScaledPolicy):
         super().__init__(observation_space, action_space, lr_schedule, **(defaults | kwargs))
 
     def _adapt(self) -> None:
+        if isinstance(self.action_dist, MixedDistribution):
+            raise ValueError("SoftmaxMlpPolicy cannot give both amounts and choices. Use MlpPolicy.")
         if isinstance(self.action_dist, DiagGaussianDistribution):
             del self.log_std
             self.log_std_net = copy.deepcopy(nn.Sequential(*self.mlp_extractor.policy_net, self.action_net))

@@ -5,17 +5,23 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import nn
 
+from sb3_crpn.migrations.policies import opens_older_boards
 from sb3_crpn.policies.shapes import MIN_FRAME, flat_size, is_frame, is_image, parts_of
 
 N_CHANNELS = 16
 MAX_CELLS = 4096  # each costs 2,048 weights
 
 
+@opens_older_boards
 class BoardCNN(BaseFeaturesExtractor):
-    """One 3 x 3 convolution and a layer, as for MinAtar (Young and Tian, 2019). The channels are the shorter end axis."""
+    """
+    One 3 x 3 convolution and a layer, as for MinAtar (Young and Tian, 2019). The channels are the shorter end axis.
+    Bytes may be small codes, which SB3 divides by 255 as it does a brightness, so their logarithms are channels too.
+    """
 
     def __init__(self, observation_space: spaces.Box, features_dim: int = 128, normalized_image: bool = False):
         super().__init__(observation_space, features_dim)
@@ -23,12 +29,14 @@ class BoardCNN(BaseFeaturesExtractor):
         self.channels_last = len(shape) == 3 and shape[2] < shape[0]
         height, width = shape[:2] if self.channels_last else shape[-2:]
         self.shape = (flat_size(observation_space) // (height * width), height, width)
-        self.convolution = nn.Conv2d(self.shape[0], N_CHANNELS, 3, padding=1)
+        self.convolution = nn.Conv2d(self.shape[0] * (1 + is_image_space(observation_space)), N_CHANNELS, 3, padding=1)
         self.linear = nn.Linear(N_CHANNELS * height * width, features_dim)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        boards = observations.movedim(3, 1) if self.channels_last else observations
-        return self.linear(self.convolution(boards.reshape(-1, *self.shape)).relu().flatten(1)).relu()
+        boards = (observations.movedim(3, 1) if self.channels_last else observations).reshape(-1, *self.shape)
+        if self.convolution.in_channels > self.shape[0]:
+            boards = th.cat([boards, (255 * boards).abs().log1p() / 2], 1)
+        return self.linear(self.convolution(boards).relu().flatten(1)).relu()
 
 
 class FlatBoards(CombinedExtractor):

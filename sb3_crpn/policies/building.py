@@ -9,10 +9,12 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_crpn.policies.boards import extractor_for
+from sb3_crpn.policies.distributions import MixedDistribution
 from sb3_crpn.policies.memory import Memory, with_memory
 from sb3_crpn.policies.scaling import scaling_of
-from sb3_crpn.policies.shapes import countable, flat_size
+from sb3_crpn.policies.shapes import Mixed, countable, flat_size
 from sb3_crpn.policies.standalone import save_standalone
+from sb3_crpn.policies.structure import packed_space
 
 PEER_ARGUMENTS = {
     **dict.fromkeys(
@@ -38,12 +40,14 @@ def build_policy(
     action_space: spaces.Space,
     lr_schedule: Schedule,
     policy_kwargs: dict[str, Any],
-    decays: Any,
+    memory: Any,
 ) -> ActorCriticPolicy:
     policy_kwargs = extractor_for(policy_class, observation_space) | policy_kwargs
-    observation_space, action_space = (countable(each, flat_size(each)) for each in (observation_space, action_space))
-    if decays:
-        observation_space, policy_kwargs = Memory(observation_space, action_space, decays), with_memory(policy_kwargs)
+    observation_space, action_space = (
+        countable(each, flat_size(each)) for each in (observation_space, packed_space(action_space))
+    )
+    if memory:
+        observation_space, policy_kwargs = Memory(observation_space, action_space, memory), with_memory(policy_kwargs)
     if isinstance(net_arch := net_arch_in(policy_kwargs), dict):
         if unknown := net_arch.keys() - {"pi", "vf", "qf"}:
             raise ValueError(
@@ -65,6 +69,11 @@ def build_policy(
     if hasattr(policy, "lstm_actor"):
         raise ValueError(
             f"{type(policy).__name__} is RecurrentPPO's. For a policy with memory, use MlpPolicy and memory=True."
+        )
+    if isinstance(action_space, Mixed) and not isinstance(policy.action_dist, MixedDistribution):
+        raise ValueError(
+            f"{type(policy).__name__} cannot give both amounts and choices. Derive it from sb3_crpn.policies.MlpPolicy, "
+            "CnnPolicy or MultiInputPolicy, in place of SB3's class."
         )
     if not hasattr(policy, "unit_scaling"):
         scaling_of(policy)

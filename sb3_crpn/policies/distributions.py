@@ -5,15 +5,48 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.distributions import Distribution, MultiCategoricalDistribution
+from stable_baselines3.common.distributions import DiagGaussianDistribution, Distribution, MultiCategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
-from torch.distributions import Bernoulli, Categorical, kl_divergence
+from torch import nn
+from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 from torch.nn.functional import softplus
 
-from sb3_crpn.policies.shapes import choice_sizes
+from sb3_crpn.policies.shapes import Mixed, choice_sizes, n_amounts
 
 FORBIDDEN = -1e8  # a logit whose probability is exactly 0, and whose products with 0 stay finite
+
+
+class MixedDistribution(DiagGaussianDistribution):
+    """The network gives the amounts' means and then the choices' logits. Its ``distribution`` lists the independent parts."""
+
+    distribution: Any
+
+    def __init__(self, space: Mixed):
+        super().__init__(n_amounts(space))
+        self.widths = [self.action_dim, *choice_sizes(space)]
+
+    def proba_distribution_net(self, latent_dim: int, log_std_init: float = 0.0) -> tuple[nn.Module, nn.Parameter]:
+        return nn.Linear(latent_dim, sum(self.widths)), nn.Parameter(th.full((self.action_dim,), float(log_std_init)))
+
+    def proba_distribution(self, mean_actions: th.Tensor, log_std: th.Tensor) -> "MixedDistribution":
+        mean, *logits = mean_actions.split(self.widths, 1)
+        self.distribution = [Normal(mean, log_std.exp().expand_as(mean)), *(Categorical(logits=each) for each in logits)]
+        return self
+
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        values = actions[:, : self.action_dim], *actions[:, self.action_dim :].long().unbind(1)
+        return th.column_stack([each.log_prob(value) for each, value in zip(self.distribution, values, strict=True)]).sum(1)
+
+    def entropy(self) -> th.Tensor:
+        return th.column_stack([each.entropy() for each in self.distribution]).sum(1)
+
+    def sample(self) -> th.Tensor:
+        return th.column_stack([each.sample().float() for each in self.distribution])
+
+    def mode(self) -> th.Tensor:
+        normal, *choices = self.distribution
+        return th.cat([normal.loc, *(each.logits.argmax(1, keepdim=True).float() for each in choices)], 1)
 
 
 def has_custom_distribution(policy: ActorCriticPolicy) -> bool:
@@ -68,6 +101,8 @@ def evaluate(policy: ActorCriticPolicy, obs: PyTorchObs, actions: th.Tensor, mas
 
 
 def _masked(distribution: Any, masks: th.Tensor) -> Any:
+    if isinstance(distribution, list) and isinstance(distribution[0], Normal):
+        return [distribution[0], *_masked(distribution[1:], masks)]
     if isinstance(distribution, list):
         parts = masks.split([each.logits.shape[1] for each in distribution], dim=1)
         return [_masked(*pair) for pair in zip(distribution, parts, strict=True)]

@@ -14,6 +14,8 @@ from torch import nn
 
 from sb3_crpn.policies.boards import FlatBoards
 
+MAX_FACTOR_SIZE = 450  # a wider side of a layer has only the diagonal of its Kronecker factor
+
 
 def full_precision(values: Any) -> Any:
     """Of what a layer under autocast has given."""

@@ -1,6 +1,6 @@
 """
-Memory as exponential traces of past observations and actions (after Eberhard et al., 2025). They have no weights, so to
-the policy, the critics and the replay they are only one more part of a Dict observation.
+Memory as the last few observations and actions, and exponential traces of them (after Eberhard et al., 2025). Both are called
+traces here. They have no weights, so to the policy, the critics and the replay they are one more part of a Dict observation.
 """
 
 import math
@@ -15,19 +15,24 @@ from torch.utils._pytree import tree_map
 
 from sb3_crpn.policies.shapes import countable, flat_size, flattened, has_images, parts_of
 
-DECAYS = (0.0, 0.5, 0.9)
+LAGS, DECAYS = 3, (0.9,)  # what memory=True stands for
 OBSERVED, TRACES = "observation", "memory traces"
 
 
 class Memory(spaces.Dict):
     """
     What a policy with memory observes. Saved policies name this class.
-    A ``state`` has shape (environments, decays, width of an observation and an action). ``xp`` is NumPy or torch.
+    A ``state`` has shape (environments, traces, width of an observation and an action). ``xp`` is NumPy or torch.
+
+    :ivar lags: The first so many traces are the last steps exactly, the latest first
     """
 
-    def __init__(self, observed: spaces.Space, action_space: spaces.Space, decays: Sequence[float]):
+    lags = 0
+
+    def __init__(self, observed: spaces.Space, action_space: spaces.Space, memory: bool | Sequence[float]):
         if has_images(observed):
             raise ValueError("memory cannot keep traces of images. Stack frames with VecFrameStack, and leave memory out.")
+        self.lags, decays = (LAGS, [0.0] * LAGS + list(DECAYS)) if isinstance(memory, bool) else (0, list(memory))
         self.observed, self.action_space, self.decays = observed, action_space, np.array(decays, np.float32)[:, None]
         self.state_shape = len(decays), flat_size(observed) + flat_size(action_space)
         traces = spaces.Box(-np.inf, np.inf, (int(np.prod(self.state_shape)),))
@@ -52,7 +57,11 @@ class Memory(spaces.Dict):
     def remember(self, obs: Any, actions: Any, state: Any, xp: Any = np) -> Any:
         """The state after the environment was sent ``actions`` on ``obs``."""
         now = xp.concatenate([flattened(self.observed, obs, xp), flattened(self.action_space, actions, xp)], 1)[:, None]
-        return now + (self.decays if xp is np else state.new_tensor(self.decays.tolist())) * (state - now)
+        return self._after(now, state, xp)
+
+    def _after(self, now: Any, state: Any, xp: Any = np) -> Any:
+        traces = now + (self.decays if xp is np else state.new_tensor(self.decays.tolist())) * (state - now)
+        return xp.concatenate([now, state[:, : self.lags - 1], traces[:, self.lags :]], 1) if self.lags else traces
 
     def along(self, obs: Any, actions: np.ndarray, next_obs: Any, state: np.ndarray, starts: np.ndarray) -> list[Any]:
         """What ``recall`` gives before and after each of some steps. The arrays' first axes are time and environment."""
@@ -67,7 +76,7 @@ class Memory(spaces.Dict):
         before, after = np.empty((2, *starts.shape, *self.state_shape), np.float32)
         for t in range(len(starts)):
             before[t] = np.where(starts[t, :, None, None], fresh[t], state)
-            after[t] = state = taken[t] + self.decays * (before[t] - taken[t])
+            after[t] = state = self._after(taken[t], before[t])
         return [
             {**(each if isinstance(each, dict) else {OBSERVED: each}), TRACES: traces.reshape(*starts.shape, -1)}
             for each, traces in [(obs, before - fresh), (next_obs, after - arrived)]

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_crpn.migrations.policies import opens_older_standardizers
-from sb3_crpn.policies.shapes import ACHIEVED, DESIRED, flat_size, has_goals, is_image, part, parts_of
+from sb3_crpn.policies.shapes import flat_size, is_image, part, parts_of
 
 OBSERVATION_CLIP = 10.0
 NO_CLIP = 1e30
@@ -142,13 +142,11 @@ class Standardizer(Moments):
 class Standardizers(nn.ModuleList):
     """One for each Box in an observation, except images unless they are to be read ``flat``."""
 
-    pools_goals = False
-
     def __init__(self, space: spaces.Space, flat: bool = False):
         boxes = {key: each for key, each in parts_of(space).items() if isinstance(each, spaces.Box)}
         boxes = {key: each for key, each in boxes.items() if flat or not is_image(each)}
         super().__init__(Standardizer(box.shape) for box in boxes.values())
-        self.keys, self.pools_goals = list(boxes), has_goals(space)
+        self.keys = list(boxes)
 
     def by_key(self) -> dict[str | None, Any]:
         return dict(zip(self.keys, self, strict=True))
@@ -180,10 +178,7 @@ class Standardizers(nn.ModuleList):
 
     def _samples(self, obs: Any) -> Iterator[tuple[Any, th.Tensor]]:
         for key, standardizer in self.by_key().items():
-            samples = th.as_tensor(part(obs, key), device="cpu")
-            if key == DESIRED and self.pools_goals:  # in hindsight, anything that was achieved may be desired
-                samples = th.cat([samples, th.as_tensor(obs[ACHIEVED], device="cpu")])
-            yield standardizer, samples
+            yield standardizer, th.as_tensor(part(obs, key), device="cpu")
 
     def forward(self, obs: Any) -> Any:
         for key, standardizer in self.by_key().items():

@@ -19,6 +19,8 @@ from sb3_crpn.policies.distributions import (
 )
 from sb3_crpn.policies.memory import Memory, memory_in
 from sb3_crpn.policies.scaling import scaling_of
+from sb3_crpn.policies.shapes import Mixed
+from sb3_crpn.policies.structure import one_for_each, structure_of
 
 #: Gives the masks of the environment that an evaluation loop plays, while one runs that passes none
 MASK_SOURCE: ContextVar[Callable[[], Any] | None] = ContextVar("mask_source", default=None)
@@ -41,7 +43,8 @@ def predict(
             "allow every action."
         )
     if (memory := memory_in(policy.observation_space)) is None:
-        return _act(policy, observation, state, episode_start, deterministic, action_masks)
+        actions, state = _act(policy, observation, state, episode_start, deterministic, action_masks)
+        return _as_given(policy, actions), state
 
     obs, vectorized = _as_batch(memory, observation)
     starts = np.asarray(episode_start, dtype=bool)
@@ -51,7 +54,14 @@ def predict(
     features, traces = _recall(memory, obs, state, episode_start)
     actions = _act(policy, features, None, None, deterministic, action_masks)[0]
     vars(policy)["_last_state"] = state = (memory.remember(obs, actions, traces),)
-    return actions if vectorized else actions.squeeze(0), state
+    return _as_given(policy, actions if vectorized else actions.squeeze(0)), state
+
+
+def _as_given(policy: ActorCriticPolicy, actions: Any) -> Any:
+    """One action or a batch, in the structure of the user's space."""
+    if structure_of(space := policy.action_space) is None:
+        return actions
+    return one_for_each(space, actions) if actions.ndim > 1 else one_for_each(space, actions[None])[0]
 
 
 def _recall(memory: Memory, obs: Any, state: Any, episode_start: Any) -> tuple[dict[str, Any], Any]:
@@ -120,4 +130,6 @@ def _act(
     if has_custom_distribution(policy) and not shows_distribution(policy, obs, as_evaluated(policy(obs)[0])):
         raise ValueError(f"{type(policy).__name__} cannot be masked: its evaluate_actions does not use self.action_dist.")
     actions = distribution_of(policy, obs, masks=masks).get_actions(deterministic).cpu().numpy()
+    if isinstance(space := policy.action_space, Mixed):
+        actions = actions.clip(space.low, space.high)
     return actions if vectorized else actions.squeeze(0), state

@@ -12,6 +12,7 @@ from torch import nn
 from sb3_crpn.migrations.policies import opens_older_scalings, scaling_state
 from sb3_crpn.policies.layers import Rescaled, Standardized, put_in_units
 from sb3_crpn.policies.moments import Moments, Standardizers
+from sb3_crpn.policies.shapes import amounts_of, choice_sizes
 
 UNBOUNDED = 1e6  # a wider action range stands in for infinity and says nothing about scale
 FAINT_NOISE = 0.01
@@ -29,6 +30,7 @@ class Scaling(nn.Module):
     The buffers of three changes of units, each the identity until it is switched on. No ``forward`` branches on them,
     so the policy exports and compiles.
 
+    :ivar action_center: With ``action_radius``, for each output of a Gaussian head. Any logits follow the amounts, unchanged.
     :ivar initial_sizes: The largest weight of each head when it was built, by which an untrained one is known
     :ivar mask_flag: Its length is ``needs_masks``, which arithmetic on a state dict's values thus cannot change
     """
@@ -44,7 +46,7 @@ class Scaling(nn.Module):
         self.values = Moments(())
         log_std = getattr(policy, "log_std", None)
         self.has_gaussian_head = isinstance(log_std, nn.Parameter) and log_std.ndim == 1
-        size = len(policy.log_std) if self.has_gaussian_head else 0
+        size = len(policy.log_std) + sum(choice_sizes(policy.action_space)) if self.has_gaussian_head else 0
         self.register_buffer("action_center", th.zeros(size))
         self.register_buffer("action_radius", th.ones(size))
         sizes = [_largest_weight(getattr(policy, head).state_dict()) for head in _HEADS]
@@ -127,12 +129,12 @@ class ActionUnits(NamedTuple):
     @classmethod
     def of(cls, policy: ActorCriticPolicy) -> "ActionUnits":
         """The range's own, unless the policy works on a smaller scale: the bounds may then stand for "unbounded"."""
-        space, scaling = policy.action_space, scaling_of(policy)
-        assert isinstance(space, spaces.Box)
+        space, scaling = amounts_of(policy.action_space), scaling_of(policy)
+        assert space is not None
         arrays = *action_range(space), space.low.ravel(), space.high.ravel()
         center, radius, low, high = (th.as_tensor(array.astype(np.float32), device=policy.device) for array in arrays)
-        own = scaling.action_radius.abs() if scaling.has_gaussian_head else th.ones_like(radius)
-        own_center = scaling.action_center if scaling.has_gaussian_head else th.zeros_like(radius)
+        own = scaling.action_radius[: len(radius)].abs() if scaling.has_gaussian_head else th.ones_like(radius)
+        own_center = scaling.action_center[: len(radius)] if scaling.has_gaussian_head else th.zeros_like(radius)
         center, radius = th.where(own < radius, own_center.clamp(low, high), center), th.minimum(own, radius)
         return cls(center, radius, (low - center) / radius, (high - center) / radius)
 
@@ -142,14 +144,14 @@ class ActionUnits(NamedTuple):
 
 def scale_to_action_range(policy: ActorCriticPolicy, noise: float | None) -> None:
     """Make network outputs of -1 and 1 the ends of a Box action space, and set the noise, if given, in those units."""
-    scaling, space = scaling_of(policy), policy.action_space
-    if not (scaling.has_gaussian_head and isinstance(space, spaces.Box)) or policy.squash_output:
+    scaling, space = scaling_of(policy), amounts_of(policy.action_space)
+    if not scaling.has_gaussian_head or space is None or policy.squash_output:
         return
     center, radius = action_range(space)
-    scaling.action_center.copy_(th.as_tensor(center))
-    scaling.action_radius.copy_(th.as_tensor(radius))
+    scaling.action_center[: len(center)].copy_(th.as_tensor(center))
+    scaling.action_radius[: len(radius)].copy_(th.as_tensor(radius))
     if noise is not None:
-        policy.log_std.data.copy_((noise * scaling.action_radius).log())
+        policy.log_std.data.copy_((noise * scaling.action_radius[: len(radius)]).log())
     elif (noise := float(np.exp(policy.log_std_init))) < FAINT_NOISE * radius.max() and radius.max() > 1:
         warnings.warn(
             f"log_std_init={policy.log_std_init} is in the actions' own units, as in SB3: a noise of {noise:.3g} on a range "

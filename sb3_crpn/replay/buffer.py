@@ -1,5 +1,6 @@
 """``model.replay_buffer``: the store, with SB3's ``add`` and ``sample``, and with memory's traces."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,7 +11,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_crpn.policies.distributions import checked_masks
 from sb3_crpn.policies.memory import memory_in
-from sb3_crpn.policies.shapes import choice_sizes, flattened
+from sb3_crpn.policies.shapes import as_masks
+from sb3_crpn.policies.structure import as_structure
+from sb3_crpn.replay.checks import checked, checked_actions, clipped
+from sb3_crpn.replay.episodes import Episode, as_steps, episode_at, episode_rows
 from sb3_crpn.replay.goals import GoalEnv
 from sb3_crpn.replay.infos import snapshot
 from sb3_crpn.replay.store import Steps, Store
@@ -28,6 +32,11 @@ class Replay(Store):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict(goal_env=None)
+
+    @property
+    def observed(self) -> spaces.Space:
+        """The environment's observation space."""
+        return self.memory.observed if self.memory else self.observation_space
 
     def held_infos(self, infos: Any) -> np.ndarray | None:
         """For ``record``."""
@@ -61,26 +70,43 @@ class Replay(Store):
 
         :param action_masks: Those at ``obs``. Without them, a masked model knows only that ``action`` was legal.
         """
-        count, space = max(np.size(reward), 1), self.memory.observed if self.memory else self.observation_space
+        count, space = max(np.size(reward), 1), self.observed
         obs, next_obs = (
             checked("replay_buffer.add", "obs", obs, space, count),
             checked("replay_buffer.add", "next_obs", next_obs, space, count),
         )
-        action = checked("replay_buffer.add", "action", action, self.action_space, count).reshape(count, -1)
+        action = clipped(self.action_space, checked_actions("replay_buffer.add", "action", action, self.action_space, count))
         reward = checked("replay_buffer.add", "reward", reward, spaces.Box(-np.inf, np.inf, (1,)), count)[:, 0]
         done = checked("replay_buffer.add", "done", done, spaces.MultiBinary(1), count)[:, 0] > 0
         infos = [infos] if isinstance(infos, dict) else infos
         if np.shape(infos) != (count,) or not all(isinstance(info, dict) for info in infos):
             raise ValueError(f"replay_buffer.add needs an info dictionary for each of {count} rewards, not {infos!r}.")
         truncated = np.array([bool(info.get("TimeLimit.truncated")) for info in infos])
-        if isinstance(self.action_space, spaces.Box):
-            action = action.clip(self.action_space.low.ravel(), self.action_space.high.ravel())
         if action_masks is not None:
             action_masks = checked_masks(action_masks, self.action_space, count)
             if (as_masks(self.action_space, action) & ~action_masks).any():
                 raise ValueError(f"replay_buffer.add was given the action {action.tolist()}, which its action_masks forbid.")
         step = Steps(obs, next_obs, action, reward, done & ~truncated, done, action_masks, self.held_infos(infos))
         self.record(Steps.stack([step]), np.ones(count, dtype=bool), played=False)
+
+    def add_episodes(self, episodes: Iterable[Any]) -> None:
+        """
+        Whole episodes, such as a Minari dataset's, in the environment's own units. After an error the replay is as it was.
+
+        :param episodes: Objects or dictionaries. One of n steps has n + 1 ``observations``, and n ``actions``, ``rewards``,
+            ``terminations`` and ``truncations``. It may have ``action_masks``, and ``infos`` for ``compute_reward``.
+        """
+        steps = as_steps(episodes, self.observed, self.action_space, with_infos=self.goal_env is not None)
+        if (n_rows := len(steps.ended) + int(steps.ended.sum())) > self.capacity:
+            raise ValueError(
+                f"add_episodes was given {len(steps.ended):,} steps, which need max_replay_bytes of at least "
+                f"{n_rows * self.max_bytes // self.capacity + 1:,}. Build the model with that, or add fewer."
+            )
+        self.record(steps, np.zeros(1, dtype=bool), played=False)
+
+    def episodes(self) -> list[Episode]:
+        """All steps, played or added, as ``add_episodes`` takes them. An unfinished episode counts as truncated."""
+        return [episode_at(self, ids, self.observed, self._observed(self.observations(ids))) for ids in episode_rows(self)]
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples | DictReplayBufferSamples:
         """Steps picked at random, as from SB3's buffers: in the environment's own units, or normalized by ``env``."""
@@ -94,7 +120,8 @@ class Replay(Store):
             obs, next_obs, rewards = env.normalize_obs(obs), env.normalize_obs(next_obs), env.normalize_reward(rewards)
         fields = obs, rows.actions, next_obs, rows.terminated[:, None].astype(np.float32), rewards
         samples = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
-        return samples(*(map_obs(lambda x: to_tensor(x, self.device), field) for field in fields))
+        found = samples(*(map_obs(lambda x: to_tensor(x, self.device), field) for field in fields))
+        return found._replace(actions=as_structure(self.action_space, found.actions))
 
 
 class NoReplayError(AttributeError, ValueError):
@@ -114,35 +141,5 @@ class NoReplay:
         )
 
 
-def as_masks(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
-    """The masks that allow only ``actions``."""
-    return flattened(spaces.MultiDiscrete(choice_sizes(space)), actions) > 0
-
-
 def _equal_rows(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
     return (stored.reshape(len(stored), -1) == new.reshape(len(stored), -1).astype(stored.dtype, copy=False)).all(1)
-
-
-def checked(caller: str, name: str, values: Any, space: spaces.Space, count: int) -> Any:
-    """As arrays with a row for each of ``count`` environments."""
-    if isinstance(space, spaces.Dict):
-        if not isinstance(values, dict) or not values.keys() >= set(space):
-            raise ValueError(f"{caller} needs {name} as a dictionary with the keys {list(space)}, not {values!r}.")
-        return {key: checked(caller, f"{name}[{key!r}]", values[key], each, count) for key, each in space.items()}
-    shape = (count, *(space.shape or (1,)))
-    try:
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError):
-        array = np.zeros(0)
-    # Axes of length 1 are free. Others in another order, as an image's, would be scrambled.
-    fits = array.shape == (np.prod(shape),) or [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
-    if not fits or not (np.abs(array) <= np.finfo(np.float32).max).all():
-        raise ValueError(f"{caller} needs {name} as finite numbers of shape {shape}, not {values!r}.")
-    array = array.reshape(shape)
-    if not isinstance(space, spaces.Box):
-        sizes = 2 if isinstance(space, spaces.MultiBinary) else choice_sizes(space)
-        if ((array < 0) | (array >= sizes) | (array % 1 != 0)).any():
-            raise ValueError(f"{caller} needs {name} as whole numbers within {space}, not {values!r}.")
-    elif name != "action" and np.dtype(space.dtype).kind != "f" and (array.astype(space.dtype) != array).any():
-        raise ValueError(f"{caller} needs {name} as whole numbers of type {space.dtype}, not {values!r}.")
-    return array

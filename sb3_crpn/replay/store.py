@@ -1,6 +1,5 @@
 """Past steps, in the order of time and then of environment, each linked to what followed it in its episode."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,19 +8,17 @@ from gymnasium import spaces
 from sb3_crpn.replay.ring import Ring
 from sb3_crpn.rollouts.batch import map_obs
 
-UNBOUNDED = (-math.inf, math.inf)
 BLOCK = 2**14  # rows whose totals are kept together
 
 
 class Summary(NamedTuple):
     """
-    Of all steps: their number, the share that are terminations, how many pay anything, the rewards' moments, and the largest
-    reward that was no termination's and that was one's.
+    Of all steps: their number, how many were played and not added, the rewards' moments, and the largest reward that was
+    no termination's and that was one's.
     """
 
     size: int
-    termination_rate: float
-    n_rewards: int
+    n_played: int
     mean_reward: float
     reward_variance: float
     best_going_on: float
@@ -70,23 +67,17 @@ class Store(Ring):
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, max_bytes: int):
         #: For the played and the added steps, the row at which each environment stands, or -1 between episodes
         self._standing: dict[bool, np.ndarray] = {}
-        #: For each pair of bounds on the rewards that is in use, the totals of those blocks that have not changed since
-        self._totals: dict[tuple[float, float], dict[int, list[Any]]] = {}
+        #: Of those blocks that have not changed since
+        self._totals: dict[int, list[Any]] = {}
         super().__init__(observation_space, action_space, max_bytes)
 
     def _changed(self, places: np.ndarray | None) -> None:
-        if places is None:
-            self._totals = {}
-        for known in self._totals.values():
-            for block in np.unique(places // BLOCK).tolist():  # type: ignore[operator]
-                known.pop(block, None)
+        for block in list(self._totals) if places is None else np.unique(places // BLOCK).tolist():
+            self._totals.pop(block, None)
 
     def reset(self) -> None:
         """Forget everything, as after a change of task."""
         self._lay_out(0)
-
-    def forget_played(self) -> None:
-        self.rows.gaps[self.rows.played], self._totals = 0, {}
 
     def size(self) -> int:
         """The number of steps."""
@@ -122,26 +113,29 @@ class Store(Ring):
         """Those steps' rewards, and whether each is a termination."""
         return self.rows.rewards[self.places(ids)], self.rows.terminated[self.places(ids)]
 
-    def summary(self, bounds: tuple[float, float] = UNBOUNDED) -> Summary:
+    def summary(self) -> Summary:
         """Only the blocks that have changed are read, so this stays cheap however long the run."""
-        self._totals = {limit: self._totals.get(limit, {}) for limit in (UNBOUNDED, bounds, *list(self._totals)[1:2])}
-        known = self._totals[bounds]
-        for block in set(range(-(-len(self.rows.gaps) // BLOCK))) - known.keys():
+        for block in set(range(-(-len(self.rows.gaps) // BLOCK))) - self._totals.keys():
             part = slice(block * BLOCK, (block + 1) * BLOCK)
             is_step = self.rows.gaps[part] > 0
             is_step &= self.places(self.end - 1 - part.start - np.arange(len(is_step))) < self.end - self.first
-            rewards = self.rows.rewards[part][is_step].astype(float).clip(*bounds)
+            rewards, ends = self.rows.rewards[part][is_step].astype(float), self.rows.terminated[part][is_step]
             mean = rewards.sum() / max(len(rewards), 1)
-            ends = self.rows.terminated[part][is_step]
-            best = (rewards.max(where=each, initial=-np.inf) for each in (~ends, ends))
-            known[block] = [len(rewards), ends.sum(), np.count_nonzero(rewards), mean, np.square(rewards - mean).sum(), *best]
-        totals = np.reshape([known[block] for block in sorted(known)], (-1, 7))
-        sizes, terminations, n_rewards, means, scatters = totals[:, :5].T
+            largest = (rewards.max(where=each, initial=-np.inf) for each in (~ends, ends))
+            self._totals[block] = [
+                len(rewards),
+                self.rows.played[part][is_step].sum(),
+                mean,
+                np.square(rewards - mean).sum(),
+                *largest,
+            ]
+        totals = np.reshape([self._totals[block] for block in sorted(self._totals)], (-1, 6))
+        sizes, n_played, means, scatters = totals[:, :4].T
         size = max(sizes.sum(), 1)
         mean = sizes @ means / size
         variance = (scatters.sum() + sizes @ np.square(means - mean)) / size
-        moments = float(mean), float(variance), *totals[:, 5:].max(0, initial=-np.inf).tolist()
-        return Summary(int(sizes.sum()), float(terminations.sum() / size), int(n_rewards.sum()), *moments)
+        best = totals[:, 4:].max(0, initial=-np.inf).tolist()
+        return Summary(int(sizes.sum()), int(n_played.sum()), float(mean), float(variance), *best)
 
     def set_rewards(self, ids: np.ndarray, rewards: np.ndarray) -> None:
         self.write(ids, ids < self.end, rewards=rewards)

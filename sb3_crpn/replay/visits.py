@@ -23,7 +23,7 @@ def choice_counts(replay: Store, ids: np.ndarray) -> np.ndarray:
     past = replay.at(replay.steps(recent=min(MAX_ROWS, MAX_NUMBERS // width + 1, replay.end - replay.first)))
     nearest = np.searchsorted(distinct, hashes := _hashes(past)).clip(max=len(distinct) - 1)
     there = (distinct[nearest] == hashes) & past.played
-    cells = nearest[there, None] * sum(sizes) + np.cumsum([0, *sizes[:-1]]) + past.actions[there].astype(int)
+    cells = nearest[there, None] * sum(sizes) + np.cumsum([0, *sizes[:-1]]) + past.actions[there, -len(sizes) :].astype(int)
     counts = np.bincount(cells.ravel(), minlength=len(distinct) * sum(sizes)).reshape(len(distinct), -1)
     return counts[places] * own.played[:, None]
 

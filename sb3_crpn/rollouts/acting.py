@@ -13,10 +13,11 @@ from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
+from torch.distributions import Normal
 
 from sb3_crpn.policies import LinearPolicy, MlpPolicy, MultiInputPolicy
 from sb3_crpn.policies.actor import substituting
-from sb3_crpn.policies.distributions import distribution_of, has_custom_distribution
+from sb3_crpn.policies.distributions import MixedDistribution, distribution_of, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens, plain_class
 from sb3_crpn.policies.scaling import rescale, scaling_of
 from sb3_crpn.policies.shapes import choice_sizes, flattened, has_images
@@ -35,7 +36,7 @@ _CHOICES = (
     distributions.MultiCategoricalDistribution,
     distributions.BernoulliDistribution,
 )
-_GAUSSIAN = distributions.DiagGaussianDistribution
+_KNOWN = (distributions.DiagGaussianDistribution, MixedDistribution, *_CHOICES)
 
 
 class Sampler:
@@ -110,7 +111,7 @@ def is_plain_mlp(policy: ActorCriticPolicy) -> bool:
         type(policy) in (MlpPolicy, MultiInputPolicy, LinearPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy)
         and policy.device.type == "cpu"
         and not has_images(policy.observation_space)
-        and type(policy.action_dist) in (_GAUSSIAN, *_CHOICES)
+        and type(policy.action_dist) in _KNOWN
         and only_flattens(policy.pi_features_extractor)
         and type(policy.mlp_extractor) is MlpExtractor
         and all(plain_class(layer) in (nn.Linear, *_ACTIVATIONS) for layer in _layers(policy))
@@ -132,9 +133,22 @@ def _choices(logits: np.ndarray, masks: np.ndarray | None, ends: list[int], nois
     logits = logits if masks is None else np.where(masks, logits, -np.inf)
     starts = [0, *ends[:-1]]
     log_probs = logits - np.logaddexp.reduceat(logits, starts, axis=1).repeat(np.subtract(ends, starts), axis=1)
-    scores = log_probs + noise.gumbel(log_probs, len(ends))
+    scores = log_probs + noise.gumbel(log_probs.shape)
     actions = np.array([scores[:, start:end].argmax(1) for start, end in zip(starts, ends, strict=True)]).T
     return actions, np.add.reduce(log_probs[np.arange(len(logits))[:, None], actions + starts], axis=1)
+
+
+def _draw(
+    outputs: np.ndarray, spread: Any, masks: np.ndarray | None, ends: list[int], noise: Noise
+) -> tuple[np.ndarray, np.ndarray]:
+    """``outputs`` are any amounts' means, whose ``_std_and_log_peak`` is ``spread``, and then any choices' logits."""
+    if spread is None:
+        return _choices(outputs if outputs.shape[1] == ends[-1] else _two_logits_a_bit(outputs), masks, ends, noise)
+    if not ends:
+        return _gaussian(outputs, *spread, noise)  # type: ignore[call-arg]
+    means, logits = np.split(outputs, [-ends[-1]], axis=1)
+    (amounts, first), (picks, second) = _gaussian(means, *spread, noise), _choices(logits, masks, ends, noise)  # type: ignore[call-arg]
+    return np.hstack([amounts, picks], dtype=np.float32), first + second
 
 
 def _two_logits_a_bit(logits: np.ndarray) -> np.ndarray:
@@ -148,13 +162,12 @@ def _torch_sample(
     device, custom = policy.device, has_custom_distribution(policy)
     tensor = map_obs(lambda x: to_tensor(x, device), obs)
     with substituting(weights):
-        if not custom and type(policy.action_dist) in (_GAUSSIAN, *_CHOICES):
+        if not custom and type(policy.action_dist) in _KNOWN:
             found: Any = policy.get_distribution(tensor).distribution
-            if type(policy.action_dist) is _GAUSSIAN:
-                return _gaussian(found.loc.cpu().numpy(), *_std_and_log_peak(found.scale.log().cpu().numpy()), noise)
-            logits = th.cat([each.logits for each in (found if isinstance(found, list) else [found])], dim=1).cpu().numpy()
-            logits = _two_logits_a_bit(logits) if isinstance(policy.action_space, spaces.MultiBinary) else logits
-            return _choices(logits, masks, np.cumsum(choice_sizes(policy.action_space)).tolist(), noise)
+            parts = found if isinstance(found, list) else [found]
+            outputs = th.cat([each.loc if isinstance(each, Normal) else each.logits for each in parts], dim=1).cpu().numpy()
+            spread = _std_and_log_peak(parts[0].scale.log().cpu().numpy()) if isinstance(parts[0], Normal) else None
+            return _draw(outputs, spread, masks, np.cumsum(choice_sizes(policy.action_space)).tolist(), noise)
         # Torch's distributions take no generator
         accelerators, seed = [device] * (device.type != "cpu"), noise.seed()
         with th.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
@@ -202,8 +215,6 @@ def _numpy_sample(policy: ActorCriticPolicy, noise: Noise) -> Sample:
         for layer in layers:
             x = layer(x)
         x = x.reshape(len(x), -1)
-        if spread is not None:
-            return _gaussian(rescale(center, radius, x), *spread, noise)
-        return _choices(x if x.shape[1] == ends[-1] else _two_logits_a_bit(x), masks, ends, noise)
+        return _draw(x if spread is None else rescale(center, radius, x), spread, masks, ends, noise)
 
     return sample

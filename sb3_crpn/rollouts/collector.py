@@ -8,6 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_crpn.policies.memory import memory_in
+from sb3_crpn.policies.structure import one_for_each
 from sb3_crpn.rollouts.acting import Sampler, Weights, to_env_actions
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.masks import read_masks
@@ -54,7 +55,7 @@ class Collector:
             actions, log_probs = sample(seen, masks)
             clipped_actions = to_env_actions(policy, actions)
             traces = None if memory is None else memory.remember(obs, clipped_actions, self._traces)
-            obs, rewards, dones, infos = env.step(clipped_actions)
+            obs, rewards, dones, infos = env.step(one_for_each(policy.action_space, clipped_actions))
             # An environment may refill the arrays that it hands over
             following = obs = map_obs(np.array, obs)
             rewards, dones = np.array(rewards), np.array(dones, dtype=bool)

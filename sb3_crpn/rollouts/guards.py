@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_crpn.policies.shapes import leaves_of
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.rollout import Step
 
@@ -38,18 +39,23 @@ def check_env(env: Any) -> None:
             )
 
 
-def check_action_space(space: spaces.Space | None) -> None:
-    if space is not None and not isinstance(space, ARRAYS):
-        raise ValueError(
-            f"The action space is a {type(space).__name__}, which SB3's policies cannot give. Pack its parts into one Box, as "
-            'under "A choice with an amount" in the manual (docs/environments.md).'
-        )
+def check_action_space(space: spaces.Space) -> None:
+    if not (parts := leaves_of(space).values()):
+        raise ValueError(f"The action space {space} is empty. Give it a part.")
+    for part in parts:
+        if not isinstance(part, ARRAYS):
+            raise ValueError(
+                f"The actions hold a {type(part).__name__} space, which no policy can give. They may be a Box, Discrete, "
+                "MultiDiscrete or MultiBinary, or a Dict or Tuple of those. Convert it with gymnasium.wrappers.TransformAction."
+            )
+        if isinstance(part, spaces.Box) and not part.is_bounded():
+            raise ValueError(f"The actions hold {part}, which has no bounds. Give it finite ones, as SB3 also asks.")
 
 
 def check_space(space: spaces.Space, role: str) -> None:
-    if isinstance(space, spaces.Dict):
-        for key, part in space.items():
-            check_space(part, f"{role} {key!r}")
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for path, part in leaves_of(space).items():
+            check_space(part, f"{role} {'/'.join(map(str, path))!r}")
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start != 0):
         raise ValueError(
             f"The {role} space has start={space.start}, but SB3's policies count from 0. Shift it to start=0 with "

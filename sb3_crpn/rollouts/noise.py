@@ -23,37 +23,27 @@ class Noise:
 
     def __init__(self, rng: Any, row_by_row: bool = False):
         self.rng, self.holding, self.row_by_row = rng, Holding(), row_by_row
-        self._draws: Any = np.float32(0)
-        #: For how many steps each environment has played its draw
-        self._played: Any = 0
+        #: For each kind of noise: its draws, and for how many steps each environment has played its own
+        self._held: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def forget(self, ages: np.ndarray) -> None:
         """Called before each step, with the number of steps so far in each environment's episode."""
-        if self.holding.chance:
-            self._played = np.minimum(self._played, ages[:, None])
+        self._held = {kind: (draws, np.minimum(played, ages[:, None])) for kind, (draws, played) in self._held.items()}
 
-    def _hold(self, fresh: np.ndarray, share: Any = 1.0) -> np.ndarray:
-        chance, max_steps = self.holding
+    def _hold(self, kind: str, fresh: np.ndarray) -> np.ndarray:
+        (chance, max_steps), (draws, played) = self.holding, self._held.pop(kind, (fresh, 0))
         if not chance:
-            self._played = 0
             return fresh
-        played = self._played
         chances = np.where(played == 1, chance, played < max_steps) * played / (played + 1)
-        kept = self.rng.random((len(fresh), 1)) < share * chances
-        self._draws, self._played = np.where(kept, self._draws, fresh), played * kept + 1
-        return self._draws
+        kept = self.rng.random((len(fresh), 1)) < chances
+        self._held[kind] = np.where(kept, draws, fresh), played * kept + 1
+        return self._held[kind][0]
 
     def normal(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self._hold(self.rng.standard_normal(shape, np.float32))
+        return self._hold("normal", self.rng.standard_normal(shape, np.float32))
 
-    def gumbel(self, log_probs: np.ndarray, n_choices: int) -> np.ndarray:
-        """
-        For (environments, logits), where the illegal have minus infinity. An action that the policy finds rare is costly,
-        and is not to be repeated, so a draw is held only as far as the rarest is as likely as in uniform play.
-        """
-        legal = log_probs > -np.inf
-        rarest = np.exp(np.minimum.reduce(log_probs, axis=1, where=legal, initial=0, keepdims=True))
-        return self._hold(self.rng.gumbel(size=log_probs.shape), rarest * legal.sum(1, keepdims=True) / n_choices)
+    def gumbel(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self._hold("gumbel", self.rng.gumbel(size=shape))
 
     def seed(self) -> int:
         return int(self.rng.integers(2**63))

@@ -97,6 +97,11 @@ class Normalization:
         with nullcontext() if inner is None else overriding(inner, "step_wait", partial(step_wait, inner.step_wait)):
             yield
 
+    def observe(self, obs: Any) -> None:
+        """Merge a batch of the environment's observations into the statistics, unless those are frozen."""
+        for key in self._keys if self.wrapper and self.wrapper.training else ():
+            self._moments()[key].update(obs[key or OBSERVED] if isinstance(obs, dict) else obs)
+
     def to_policy(self, obs: Any) -> Any:
         return self._converted(obs, self._normalized, -1)
 

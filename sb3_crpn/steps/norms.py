@@ -11,12 +11,11 @@ from torch import nn
 from sb3_crpn.estimators.base import Estimate
 from sb3_crpn.parts import Part, Settings, moving_average
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.policies.layers import Rescaled, full_precision, plain_class
+from sb3_crpn.policies.layers import MAX_FACTOR_SIZE, Rescaled, full_precision, plain_class
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.rollouts.batch import Batch
 from sb3_crpn.solvers.model import require_finite
 
-MAX_FACTOR_SIZE = 512  # wider factors keep only their diagonal
 DIAGONAL_PROBES = 8
 PATCH_FRAMES = 16
 LOG_STD_FISHER = 2.0

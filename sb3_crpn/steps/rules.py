@@ -65,13 +65,10 @@ class CubicRule(Part):
     alpha: float = 0.0
     pace: Pace = field(default_factory=Pace)
 
-    def bounds(
-        self, gradient: th.Tensor, coordinates: Coordinates, limit: float, spread: float, spent: float, settings: Settings
-    ) -> Bounds:
+    def bounds(self, gradient: th.Tensor, coordinates: Coordinates, limit: float, spread: float, settings: Settings) -> Bounds:
         """
         :param limit: The schedule's
         :param spread: The advantages'
-        :param spent: The divergence that the update has already caused. A lowered limit still leaves as much again.
         """
         floor = settings.alpha
         if limit == math.inf:
@@ -79,7 +76,7 @@ class CubicRule(Part):
         if settings.adaptive_kl:
             floor *= self.pace.caution(spread) if settings.normalize_advantage else 1.0
             limit *= self.pace.adapt(gradient, coordinates)
-        return Bounds(floor, max(limit, 2 * spent))
+        return Bounds(floor, limit)
 
     def propose(
         self,

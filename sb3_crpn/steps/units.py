@@ -25,22 +25,19 @@ MAX_TRIES = 6
 class Move:
     """
     One update's change to the policy: the step, and then as much of the statistics' move as the same KL limit allows.
-    The very first statistics go before the step, so that it is not worked out on raw observations.
+    An untrained policy has nothing to lose, and large inputs may saturate it, so it takes the first statistics before the step.
 
-    :ivar meter: Measures from the policy that acted
-    :ivar spent: Its reading before the step
+    :ivar meter: Measures from where the step starts
     """
 
     def __init__(self, actor: Actor, steps: Batch, settings: Settings):
-        self.actor, self.steps, self.meter, self.spent = actor, steps, KLMeter(actor, steps), 0.0
-        self._follows = settings.normalize_observations and len(scaling_of(actor.policy).observations) > 0
+        self.actor, self.steps, standardizers = actor, steps, scaling_of(actor.policy).observations
+        self._follows = settings.normalize_observations and len(standardizers) > 0
         self._narrowed: tuple[nn.Linear, Narrowing] | None = None
-        if self._follows and _observe(actor.policy, steps):
-            if is_untrained(actor.policy, "action_net"):  # it has nothing to lose, and large inputs may saturate it
-                _follow(actor.policy, self.meter, 0.0, math.inf)
-                self.meter = KLMeter(actor, steps)
-            else:
-                self.spent = _follow(actor.policy, self.meter, 0.0, min(UNITS_KL, settings.target_kl or math.inf) / 2)
+        if self._follows and _observe(actor.policy, steps) and is_untrained(actor.policy, "action_net"):
+            for standardizer in standardizers.by_key().values():
+                standardizer.move(standardizer.units(), share=1.0)
+        self.meter = KLMeter(actor, steps)
 
     def carried(self, theta: th.Tensor) -> th.Tensor:
         """Other values of the actor's parameters, changed with the units as its own have been."""

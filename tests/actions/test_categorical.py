@@ -13,12 +13,11 @@ from benchmarks import everyday
 from benchmarks.coordination import Budget
 from sb3_crpn import CRPN
 from sb3_crpn.actions import categorical
-from sb3_crpn.actions.base import Exploring
+from sb3_crpn.actions.base import TEMPERATURE, Exploring
 from sb3_crpn.actions.categorical import CategoricalActions
 from sb3_crpn.critics.base import Signal
-from sb3_crpn.critics.soap import Soap
 from sb3_crpn.estimators import pathwise
-from sb3_crpn.exploration.visits import choice_counts
+from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import Masked, Toy, act, actor_of, actor_vector, bandits, contents, dense, sampler_of, score
 from tests.rollouts.test_workers import InTurn
@@ -67,7 +66,7 @@ def setting(space, mask, values, count):
     steps = Batch(th.ones(count, 1), played.squeeze(1), np.ones(count, bool), np.zeros(count), masks)
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
     signal = Signal(steps, 1.0, local=actions.local_model(critic, distribution, Exploring(1, 0, 0, None), now))
-    state_values = actions.state_values(critic, distribution, played, now.rng)[0].detach()
+    state_values = actions.state_values(critic, distribution, now.rng).detach()
     return (
         pathwise.estimate(actor, signal, None, now),
         state_values,
@@ -85,10 +84,7 @@ def test_where_choices_add_up_the_derivatives_are_sums_over_the_legal_actions(sp
 
     def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
-        return (
-            -log_probs(logits).exp() @ values / regret
-            - categorical.FIRST_REGRET * np.mean(sizes) / len(sizes) * log_probs(logits).mean()
-        )
+        return -log_probs(logits).exp() @ values / regret - categorical.FIRST_REGRET / len(sizes) * log_probs(logits).mean()
 
     best = th.zeros_like(theta, requires_grad=True)
     search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
@@ -106,7 +102,7 @@ def test_where_choices_add_up_the_derivatives_are_sums_over_the_legal_actions(sp
 @pytest.mark.parametrize(("space", "mask"), CASES, ids=str)
 def test_a_states_value_is_the_sum_over_the_legal_actions_of_the_sharpened_policy(space, mask):
     _, found, theta, values, log_probs = setting(space, mask, th.randn(*Masked(space).sizes), 8000)
-    expected = log_probs(categorical.SHARPNESS * theta).exp() @ values
+    expected = log_probs(theta / TEMPERATURE).exp() @ values
     assert float(found.mean()) == pytest.approx(float(expected), abs=1e-5 + 4 * float(found.std()) / 8000**0.5)
 
 
@@ -169,7 +165,7 @@ def test_a_masked_action_enters_no_target():
     model.policy.action_net.bias.data[1] = 9.0
     sampler.network.heads.value.bias.data[2] = 1e6
     segments = sampler.segments(4096)
-    found = sampler.returns(segments, sampler.look_at(segments), 0.99, 0.8, (-np.inf, np.inf))
+    found = sampler.returns(segments, sampler.look_at(segments), 0.99, 0.8)
     for values in (found.returns, found.state_values):
         assert np.abs(values[segments.is_step] - float(sampler.network.values.mean)).max() < 100
 
@@ -189,8 +185,6 @@ def test_each_kind_of_choice_is_learned_from_the_observation(space, best):
 def test_a_state_as_a_number_as_one_hot_or_in_a_dict_gives_the_same_update():
     def after_updates(policy, wrap):
         model = CRPN(policy, wrap(Toy(spaces.Discrete(6), spaces.Discrete(3))), n_steps=64, seed=0)
-        model._parts.critic.search.need = 0.0  # novelty is measured in other features where states are looked up
-        model._parts.critic.optimizer = Soap(model._parts.critic.network)  # and their rotation is saved
         return actor_vector(model.learn(64))
 
     as_dict = partial(TransformObservation, func=lambda obs: dict(a=obs), observation_space=spaces.Dict(a=spaces.Discrete(6)))
@@ -212,7 +206,7 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
     visits = th.tensor(choice_counts(replay, replay.steps())[[0, 40, 80]]).float()
     assert visits.tolist() == [[39, 1], [40, 0], [1, 0]]
     local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(13_653, 0, 0, None, lambda: visits), model._settings()
+        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(27_306, 0, 0, None, lambda: visits), model._settings()
     )
     tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5

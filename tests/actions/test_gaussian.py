@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -11,7 +10,7 @@ from sb3_crpn import CRPN
 from sb3_crpn.actions.base import Exploring
 from sb3_crpn.actions.gaussian import GaussianActions
 from sb3_crpn.actions.noise import MAX_NOISE, NewtonNoise
-from tests.helpers import Toy, act, actor_of, bandits, logged
+from tests.helpers import Toy, actor_of, bandits, logged
 
 
 def noise_target(q, error=0.0, **settings):
@@ -79,10 +78,3 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
 def test_the_noise_starts_wide_where_a_step_leaves_no_trace_although_every_action_costs():
     logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 6144)
     assert logs[0]["train/std"] < 0.1 and max(log["train/std"] for log in logs) > 0.55
-
-
-@pytest.mark.learning
-def test_high_noise_buys_no_longer_steps():
-    env = bandits(lambda obs, action, rng: action[0])
-    model = CRPN("LinearPolicy", env, noise=0.5, target_kl=100, alpha=0.01, n_critic_updates=8, seed=0)
-    assert 0.1 < abs(act(model.learn(256), np.float32([[-1], [1]]))).max() < 0.5

@@ -5,12 +5,19 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_checker import check_env
 
-from benchmarks.drawn import FAMILIES, Goal, Table
+from benchmarks.drawn import FAMILIES, Goal, Table, Tend
+
+
+def tending(task, which, gain):
+    return task.action(which, -gain * task.levels[which] / task.reach, task.lamp)
 
 
 def rivals(task):
     """The best policy with a bias, with another gain, or with some choices changed."""
     space, rng = task.action_space, np.random.default_rng(0)
+    if isinstance(task, Tend):
+        gains = [(np.argmax, 0.7), (np.argmax, 1.4), (np.argmin, 1.0)]
+        return [lambda pick=pick, gain=gain: tending(task, pick(abs(task.levels)), gain) for pick, gain in gains]
     if isinstance(space, spaces.Box):
         bias = 0.1 * rng.choice([-1, 1], space.shape)
         return [lambda: task.best() + bias, lambda: task.best() - bias, lambda: 0.7 * task.best(), lambda: 1.4 * task.best()]

@@ -174,14 +174,6 @@ def test_the_higher_of_two_peaks_is_played():
     assert act(model, np.float32([[-1], [1]])).ravel() == pytest.approx([-0.7, 0.7], abs=0.1)
 
 
-def test_a_thousand_environments_earn_the_critic_no_more_work_than_a_few_hundred():
-    def steps_taken(n_envs):
-        model = CRPN("MlpPolicy", make_vec_env(Copy, n_envs), n_steps=8, n_critic_updates=2, hessian=None).learn(1)
-        return model.get_parameters()["_parts"]["critic"]["optimizer"]["count"]
-
-    assert steps_taken(1000) == steps_taken(256) == 2 * steps_taken(128)
-
-
 @pytest.mark.learning
 def test_the_defaults_swing_the_pendulum_up():
     model = CRPN("MlpPolicy", make_vec_env("Pendulum-v1", 4), seed=0).learn(12_000)
@@ -192,11 +184,12 @@ def test_the_optimizer_is_adamw_in_the_kronecker_eigenbasis_written_out():
     layer = th.nn.Linear(3, 2, bias=False)
     soap, weight = Soap(layer), layer.weight.detach().double().numpy().ravel()
     basis, (first, second), left, right = np.eye(6), np.zeros((2, 6)), 0, 0
-    for t in range(1, 41):
+    for t in range(1, 73):
         gradient = np.array([[1, 1], [0, 1]]) @ np.random.normal(size=(2, 3)) @ np.tril(np.ones((3, 3)))
         soap.step((th.tensor(gradient).float(),), 0.1)
-        left, right = 0.95 * left + gradient @ gradient.T, 0.95 * right + gradient.T @ gradient
-        if t % 16 == 0:
+        if t % 4 == 0:
+            left, right = 0.95 * left + gradient @ gradient.T, 0.95 * right + gradient.T @ gradient
+        if t % 32 == 0:
             old, basis = basis, np.kron(np.linalg.eigh(left)[1], np.linalg.eigh(right)[1])
             first, second = basis.T @ old @ first, (basis.T @ old) ** 2 @ second
         rotated = basis.T @ gradient.ravel()

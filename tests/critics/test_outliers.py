@@ -17,21 +17,21 @@ def seen(*rollouts):
 
 
 def test_a_rare_prize_stands_out_at_once_and_counts_in_full_as_it_recurs():
-    assert [seen(*[[50.0]] * count).limit for count in (0, 1, 2)] == [np.inf, 0.1, 50]
-    assert RewardLimit().after(np.append(np.zeros(999), 500.0)).limit == np.inf
+    assert [seen(*[[50.0]] * count).clip(np.array([50.0])).item() for count in (1, 4, 5)] == [1, 1, 50]
+    assert seen(*[[50.0]] * 5, *[[]] * 100).clip(np.array([50.0])) == 50
+    assert RewardLimit().after(rewards := np.append(np.zeros(999), 500.0)).clip(rewards)[-1] == 500
 
 
 @pytest.mark.parametrize("offset", [-1e4, 1e4])
 def test_an_offset_moves_the_bounds_with_it(offset):
     rewards = np.append(np.random.normal(size=999), 1e5)
-    assert RewardLimit().after(rewards + offset).bounds == pytest.approx(np.add(RewardLimit().after(rewards).bounds, offset))
+    plain, moved = (RewardLimit().after(each).clip(each) for each in (rewards, rewards + offset))
+    assert moved == pytest.approx(plain + offset) and plain[-1] < 1e3
 
 
-def test_belief_lapses_without_recurrence_unless_the_reward_was_frequent():
-    quiet = [[]] * 12
-    assert seen([50.0], [50.0], *quiet).limit == 0.1 and seen([50.0], [50.0], *quiet, [50.0]).limit == 50
-    assert seen([50.0] * 8, *quiet).limit == np.inf
-    assert seen([50.0], [50.0], *quiet).has_fallen_from(seen([50.0], [50.0])) and not seen([1e9]).has_fallen_from(seen([]))
+def test_a_glitch_that_came_before_all_other_rewards_is_clipped_once_they_come():
+    alone = RewardLimit().after(np.append(np.zeros(999), 1e9))
+    assert alone.after(np.ones(9)).has_fallen_from(alone) and not seen([1e9]).has_fallen_from(seen([]))
 
 
 @pytest.mark.learning

@@ -1,4 +1,3 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -11,15 +10,17 @@ PICTURE = spaces.Box(0, 255, (4, 4, 3), np.uint8)
 FRAME = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
-def picture(row):
+def picture(row, level):
     image = np.zeros(PICTURE.shape, np.uint8)
-    image[row, 1, 2] = 255
+    image[row, 1, 2] = level
     return image
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize("policy", ["MlpPolicy", "CnnPolicy", "MultiInputPolicy"])
-def test_the_defaults_learn_from_a_small_picture(policy, tmp_path):
+@pytest.mark.parametrize(
+    ("policy", "level"), [("MlpPolicy", 255), ("CnnPolicy", 255), ("CnnPolicy", 1), ("MultiInputPolicy", 255)]
+)
+def test_the_defaults_learn_from_a_small_picture(policy, level, tmp_path):
     def wrap(image):
         return dict(board=image) if policy == "MultiInputPolicy" else image
 
@@ -27,9 +28,9 @@ def test_the_defaults_learn_from_a_small_picture(policy, tmp_path):
         return (obs["board"] if isinstance(obs, dict) else obs)[action].any()
 
     space = spaces.Dict(board=PICTURE) if policy == "MultiInputPolicy" else PICTURE
-    model = CRPN(policy, bandits(pay, lambda rng: wrap(picture(rng.integers(4))), space, spaces.Discrete(4)), seed=0)
+    model = CRPN(policy, bandits(pay, lambda rng: wrap(picture(rng.integers(4), level)), space, spaces.Discrete(4)), seed=0)
     model.learn(1536).save(tmp_path / "model")
-    model, obs = CRPN.load(tmp_path / "model"), wrap(np.array([picture(row) for row in range(4)]))
+    model, obs = CRPN.load(tmp_path / "model"), wrap(np.array([picture(row, level) for row in range(4)]))
     assert act(model, obs).tolist() == [0, 1, 2, 3]
     np.testing.assert_allclose(model.action_values(obs), np.eye(4), atol=0.1)
 
@@ -51,12 +52,3 @@ def test_the_action_value_critic_takes_large_images_if_asked_and_stores_them_as_
     after, obs = model.learn(32)._parts.critic.network.extractor.parameters(), model.replay_buffer.rows.obs
     assert all((old != new).any() for old, new in zip(before, after, strict=True))
     assert (obs["a"] if isinstance(obs, dict) else obs).dtype == np.uint8
-
-
-@pytest.mark.parametrize("space", [spaces.Dict(a=spaces.Discrete(2)), spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1)])])
-def test_an_action_in_parts_is_pointed_to_the_recipe(space, algorithm):
-    gym.register("InParts-v0", lambda: Toy(action_space=space))
-    for env in (Toy(action_space=space), "InParts-v0"):
-        with pytest.raises(ValueError, match="A choice with an amount"):
-            algorithm("MlpPolicy", env)
-    del gym.registry["InParts-v0"]

@@ -37,6 +37,19 @@ def test_the_replays_traces_are_those_of_each_episode_alone_written_out(in_worke
     assert max(map(len, pasts.values())) == 7
 
 
+def test_the_default_memory_holds_the_last_three_steps_exactly_and_a_slow_trace():
+    rows = contents(CRPN("MlpPolicy", Toy(length=30), n_steps=30, memory=True, seed=0).learn(30).replay_buffer)
+    steps = np.c_[rows["obs"][OBSERVED], rows["actions"]]
+    traces = rows["obs"][TRACES][-1].reshape(4, 6) + np.r_[steps[-1, :4], 0, 0]
+    slow = 0.9**29 * np.r_[steps[0, :4], 0, 0] + 0.1 * 0.9 ** np.arange(29) @ steps[-2::-1]
+    np.testing.assert_allclose(traces, [steps[-2], steps[-3], steps[-4], slow], atol=1e-5)
+
+
+def test_a_model_with_other_traces_keeps_them_when_it_is_loaded_with_memory_on(tmp_path):
+    CRPN("MlpPolicy", Toy(), memory=[0, 0.5, 0.9]).save(tmp_path / "model")
+    assert CRPN.load(tmp_path / "model", memory=True).predict(np.zeros(4))[1][0].shape == (1, 3, 6)
+
+
 def test_under_vec_normalize_the_policy_is_shown_stored_steps_as_it_played_them():
     env = VecNormalize(make_vec_env(lambda: Toy(spaces.Box(90, 110, (4,)), truncate=True)), training=False)
     env.obs_rms.mean[:], env.obs_rms.var[:] = 100, 25
@@ -57,7 +70,7 @@ def test_predict_plays_an_episode_as_training_did_also_after_loading(few_states,
         1, Hook(lambda each: played.append((model._last_obs, model._last_episode_starts, each.locals["clipped_actions"])))
     )
     model.policy.save(tmp_path / "policy")
-    assert MultiInputPolicy.load(tmp_path / "policy").predict(played[0][0])[1][0].shape[:2] == (2, 3)
+    assert MultiInputPolicy.load(tmp_path / "policy").predict(played[0][0])[1][0].shape[:2] == (2, 4)
     loaded, state = algorithm.load(tmp_path / "model"), None
     for obs, starts, actions in played:
         predicted, state = loaded.predict(obs, state, starts, deterministic=True)

@@ -42,17 +42,13 @@ def test_its_summary_follows_each_change(monkeypatch):
             Steps(*[np.zeros((7, 3, 3))] * 2, ones[..., None], ones, ones < 0, ones > 0, None), ones[0] < 0, False
         ),
         lambda: store.set_rewards(store.steps()[::9], -1.0 * store.steps()[::9]),
-        store.forget_played,
     ):
-        for limit in (np.inf, 5.0):
-            store.summary((-limit, limit))
+        store.summary()
         change()
-        for limit in (np.inf, 5.0):
-            rows = store.at(store.steps())
-            rewards = rows.rewards.astype(float).clip(-limit, limit)
-            expected = len(rewards), rows.terminated.mean(), np.count_nonzero(rewards), rewards.mean(), rewards.var()
-            best = [max(rewards[rows.terminated == ends], default=-np.inf) for ends in (False, True)]
-            np.testing.assert_allclose(store.summary((-limit, limit)), [*expected, *best])
+        rows = store.at(store.steps())
+        rewards = rows.rewards.astype(float)
+        best = [max(rewards[rows.terminated == ends], default=-np.inf) for ends in (False, True)]
+        np.testing.assert_allclose(store.summary(), [len(rewards), rows.played.sum(), rewards.mean(), rewards.var(), *best])
 
 
 def test_every_step_is_as_likely_to_be_in_a_segment_and_segments_run_across_rollouts():
