@@ -1,6 +1,6 @@
 """
-Variants of the learner, made from outside it. A variant is "default", "PPO", "one-box" (which packs a choice with an amount into
-one Box, as PPO needs), or changes joined by commas. A change is
+Variants of the learner, made from outside it. A variant is "default", "PPO", "one-box" (which packs a choice with an amount
+into one Box, as PPO needs), or changes joined by commas. A change is
 
 - the name of a mechanism in ``OFF``, which is switched off,
 - an argument of CRPN, as in ``gamma=0.98``, or
@@ -22,6 +22,7 @@ OFF: dict[str, dict[str, Any]] = {
     "products": {"critics.q_network.FACTOR_BOUND": 1e-6},
     "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},
     "focus": {"critics.scale.FOCUS": 1e30, "policies.moments.FOCUS": 1e30},
+    "level": {"critics.scale.LEVEL_RATE": 0.0},
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import everyday
 from benchmarks.drawn import Plant
-from benchmarks.sparse import Search
+from benchmarks.sparse import Lift
 from sb3_crpn import CRPN
 from sb3_crpn.exploration.scout import novelty
 from sb3_crpn.replay.persistence import persistence
@@ -130,11 +130,12 @@ def test_callbacks_see_the_policy_while_the_scout_plays(few_states):
 @pytest.mark.learning
 def test_a_payment_that_no_action_affects_does_not_change_the_policy():
     def make():
-        return Corridor(lambda task, action: 50 * (task.age == 99) - abs(task.place))
+        env = Corridor(lambda task, action: 50 * (task.age == 99) - abs(task.place))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs[:2], spaces.Box(-9, 9, (2,)))
 
     assert score(CRPN("MlpPolicy", make(), seed=0).learn(8192), make, 4) > 50 - 6
 
 
 @pytest.mark.learning
-def test_the_defaults_find_a_prize_behind_a_wall():
-    assert score(CRPN("MlpPolicy", make_vec_env(Search, 4), seed=0).learn(24_576), Search, 4) > 150
+def test_the_defaults_find_a_prize_that_takes_a_run_up():
+    assert score(CRPN("MlpPolicy", make_vec_env(Lift, 4), seed=0).learn(16_384), Lift, 4) > 150

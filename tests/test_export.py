@@ -49,7 +49,7 @@ def test_the_file_takes_the_environments_own_observations_its_masks_and_a_state(
     model.policy.action_net.weight.data.normal_(0, 1)
     export_onnx(model, path)
     session, env.training = onnxruntime.InferenceSession(path), False
-    obs, starts, state, exported = env.reset(), np.ones(3, bool), None, np.zeros((3, 3, 9), np.float32)
+    obs, starts, state, exported = env.reset(), np.ones(3, bool), None, np.zeros((3, 4, 9), np.float32)
     for _ in range(12):
         raw, masks = env.get_original_obs(), np.array(env.env_method("action_masks"))
         feed = dict(

@@ -30,9 +30,10 @@ def test_snippets_run(page, monkeypatch):
         return self
 
     monkeypatch.setattr(PolicyGradient, "learn", briefly)
+    monkeypatch.setattr("sb3_crpn.algorithms.pretraining.MAX_UPDATES", 2)
     for snippet in SNIPPETS[page]:
         exec(re.sub(r"(n_trials|n_episodes)=\d+", r"\1=4", snippet), names)
-    assert updates == [1] * "".join(SNIPPETS[page]).count(".learn(")
+    assert updates == [1] * len(re.findall(r"^(?!SAC).*\.learn\(", "".join(SNIPPETS[page]), re.MULTILINE))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -47,8 +47,12 @@ class Prize(Drawn):
     def best(self) -> Any:
         side = self.place @ self.aside
         behind = self.place @ self.ahead < 0 and abs(side) < self.wall
-        way = np.copysign(self.wall + 0.1, side) * self.aside - self.place if behind else self.spot - self.place
-        push = np.clip(10 * way - self.velocity, -1, 1)
+        way = (
+            np.copysign(self.wall + 0.05, side) * self.aside + 0.02 * self.ahead - self.place
+            if behind
+            else self.spot - self.place
+        )
+        push = np.clip((40 if behind else 10) * way - self.velocity, -1, 1)
         return int((push.round() + 1) @ [3, 1]) if self.chooses else np.append(push, np.zeros(self.facts["idle"]))
 
     def idle(self) -> Any:

@@ -87,8 +87,6 @@ class ActionModel(Protocol):
     #: The widths that an action adds to the network's input, and of the value head
     n_inputs: int
     n_outputs: int
-    #: How many of the inputs, from the first on, are continuous
-    n_amounts: int
     #: The names of the other heads that serve this kind of action
     heads: tuple[str, ...]
 

@@ -20,8 +20,9 @@ N_DRAWS = 3  # of the other choices, at each state
 ANCHOR = 3.0  # times the draws' scatter
 NEWTON_STEPS = 8
 GREED, MAX_WEIGHT = 2.0, 20.0  # a logged choice counts by the exponential of so many times its standardized advantage
-# What trying other values may cost, as a share of what uniform play would. It falls after the first steps.
-FIRST_REGRET, LAST_REGRET, FIRST_STEPS = 0.2, 0.04, 8192
+# What trying each value of a choice may cost, as a share of what uniform play would. It falls after the first steps.
+FIRST_REGRET, LAST_REGRET, FIRST_STEPS = 0.05, 0.01, 8192
+MAX_TRIED = 6  # values of a choice, beyond which they share that
 
 
 class CategoricalActions:
@@ -32,7 +33,6 @@ class CategoricalActions:
     """
 
     heads: tuple[str, ...] = ("state_value",)
-    n_amounts = 0
 
     def __init__(self, policy: ActorCriticPolicy):
         self.choices = Choices(choice_sizes(policy.action_space), policy.device)
@@ -103,7 +103,7 @@ class CategoricalActions:
             missed_turns = (choices.total(visits) - 1).clamp(min=0) * uniform * (visits == 0)
             losses = losses / (1 + missed_turns**2)
         share = max(FIRST_REGRET * min(FIRST_STEPS / max(exploring.experience, 1), 1.0), LAST_REGRET)
-        regret = (share + settings.ent_coef) / n_choices
+        regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * share + settings.ent_coef) / n_choices
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)
         return wanted, losses + level, anchor
 

@@ -16,6 +16,7 @@ from sb3_crpn.policies.shapes import amounts_of
 
 GAIN = 0.5  # the root mean square that the critic's slope is scaled to, in units of the noise
 NOISE_PULL = 1.0
+SMOOTHING_STEPS = 2048
 REACH = 0.6  # under full imitation, how far the critic may draw the mean from the logged actions, in their scatter about it
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 MIN_TRACE = 0.5  # of lambda
@@ -28,8 +29,7 @@ class GaussianActions:
 
     def __init__(self, policy: ActorCriticPolicy):
         self.units = ActionUnits.of(policy)
-        self.n_inputs = self.n_amounts = len(self.units.radius)
-        self.n_outputs = 1
+        self.n_inputs, self.n_outputs = len(self.units.radius), 1
 
     @staticmethod
     def is_bounded(policy: ActorCriticPolicy) -> bool:
@@ -85,7 +85,7 @@ class GaussianActions:
             return th.autograd.grad(cost, actions, create_graph=create_graph)[0]
 
         # At first the value is averaged over all of a wide noise, so that the higher of two peaks wins
-        smoothing = max(TEMPERATURE, exploring.width)
+        smoothing = max(TEMPERATURE, exploring.width * min(SMOOTHING_STEPS / max(exploring.experience, 1), 1.0) ** 2)
         near = (free := mean + smoothing * std * draws).clamp(units.low, units.high).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
         slopes = slopes * (slopes * (free - near) >= 0)  # beyond a bound, only a slope that leads back counts

@@ -31,7 +31,7 @@ class MixedActions:
 
     def __init__(self, policy: ActorCriticPolicy):
         self.amounts, self.choices = GaussianActions(policy), CategoricalActions(policy)
-        self.n_amounts = self.amounts.n_amounts
+        self.n_amounts = self.amounts.n_inputs
         self.n_inputs, self.n_outputs = self.amounts.n_inputs + self.choices.n_inputs, self.choices.n_outputs
 
     @staticmethod

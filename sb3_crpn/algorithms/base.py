@@ -294,10 +294,13 @@ class PolicyGradient(Configured):
         return replace(statistics, gamma=self.gamma, std=std)
 
     def _tries_action_range(self, rollout: Rollout) -> bool:
-        """Whether the rollout went to the trial of a narrower range. The action-value critic needs none: its noise narrows."""
-        if not self.scale_actions or "log_std_init" in self.policy_kwargs or self._replay() is not None:
+        """Whether the rollout went to the trial of a narrower range. Steps from a wider one would only blind the critic."""
+        if not self.scale_actions or "log_std_init" in self.policy_kwargs:
             return False
-        return self._parts.action_range.search(uncompiled(self.policy), rollout, self._recipe.initial_noise)
+        trying = self._parts.action_range.search(uncompiled(self.policy), rollout, self._recipe.initial_noise)
+        if self._parts.action_range.stage == "narrowing" and (replay := self._replay()):
+            replay.forget_played()
+        return trying
 
     @abstractmethod
     def _update(self, actor: Actor, data: Data, settings: Settings) -> Statistics:

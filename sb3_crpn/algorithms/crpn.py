@@ -353,12 +353,8 @@ class CRPN(PolicyGradient):
 
     def _before_learning(self, progress_bar: bool) -> None:
         """A new policy starts from any steps that it has been given."""
-        if (
-            (replay := self._replay())
-            and replay.size()
-            and is_untrained(uncompiled(self.policy), "action_net")
-            and not self._n_updates
-        ):
+        added = (replay := self._replay()) and replay.size() > replay.summary().n_played
+        if added and not self._n_updates and is_untrained(uncompiled(self.policy), "action_net"):
             self.pretrain(progress_bar=progress_bar)
 
     def _playing_weights(self) -> Weights:

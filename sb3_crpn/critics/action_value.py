@@ -149,10 +149,7 @@ class ActionValueCritic(QFit):
         self.imitation = 1.0 if offline else max(self.imitation - len(new) / min(n_added, IMITATED_STEPS), 0.0)
         sampler = ReplaySampler(data, self.network, self.actions(actor.policy), actor, settings.rng)
         recent = replay.recent_steps(sampler.recent, FOCUS_EPISODES)
-        sample = replay.at(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
-        recent_obs = sample.obs
-        if n_amounts := sampler.actions.n_amounts:
-            self.network.focus_on(sampler.actions.encode(sampler.tensor(sample.actions).float())[:, :n_amounts])
+        recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
         if settings.normalize_observations or self.network.extractor is None:
             self.network.observe(replay.observations(new), recent_obs)
 
@@ -176,7 +173,7 @@ class ActionValueCritic(QFit):
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
 
         states = sampler.states()
-        width = wide_start(replay, self.experience) * (1 - self.caution)
+        width = max(wide_start(replay, self.experience), data.sparsity) * (1 - self.caution)
         exploring = Exploring(self.experience, self.error**0.5, width, self.noise, states.visits)
         imitation = Imitation(states.played, self.imitation, offline) if self.imitation else None
         local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings, imitation)

@@ -25,7 +25,7 @@ def gradients(network: QNetwork, examples: Examples) -> tuple[list[th.Tensor], E
     if network.extractor is not None:
         with th.enable_grad():
             features = full_precision(network.extractor(features))
-    inputs = th.cat([examples.ages, network.in_units(examples.inputs)], 1)
+    inputs = th.cat([examples.ages, examples.inputs], 1)
     sums = network.of_states(features).addmm_(inputs, network.first.weight[:, network.n_features :].T)
     hidden, tape = sums[:, :width].contiguous(), []
     for linear, norm in network.hidden_layers():

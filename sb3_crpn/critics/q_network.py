@@ -15,14 +15,13 @@ from torch import nn
 from sb3_crpn.actions.base import ActionModel
 from sb3_crpn.critics import heads
 from sb3_crpn.policies.layers import full_precision
-from sb3_crpn.policies.moments import NO_CLIP, Moments, Narrowing, Standardizers
+from sb3_crpn.policies.moments import NO_CLIP, Moments, Standardizers
 from sb3_crpn.policies.shapes import flat_size, flattened, parts_of
 
 N_FACTORS = 16  # of each side of the products
 FACTOR_BOUND = 12.0
 INPUT_KNEE = 4.0  # deviations
 VALUE_KNEE = 4.0
-ACTION_FOCUS = 10.0  # an amount's unit is at most this many deviations of its recent values
 SWAPPED_ROWS = 2048  # at once
 
 
@@ -34,12 +33,10 @@ class QNetwork(nn.Module):
 
     :param extractor: The user's, or None to read observations flat
     :ivar values: The returns' mean and deviation, by which they are standardized
-    :ivar action_units: The centre and the scale of each of the action's amounts
     :ivar knees: Beyond these many deviations, flat features and values are compressed
     """
 
     knees: th.Tensor
-    action_units: th.Tensor
 
     def __init__(
         self,
@@ -56,7 +53,6 @@ class QNetwork(nn.Module):
         self.n_features = flat_size(space) if extractor is None else int(extractor.features_dim)
         #: A product with a one-hot row only picks one column
         self.looks_up = extractor is None and isinstance(space, spaces.Discrete)
-        self.register_buffer("action_units", th.tensor([[0.0], [1.0]]).repeat(1, actions.n_amounts))
         self.first = nn.Linear(self.n_features + 1 + actions.n_inputs, layers[0] + 2 * N_FACTORS)
         rest = [each for sizes in pairwise(layers) for each in (nn.Linear(*sizes), nn.LayerNorm(sizes[1]), nn.SiLU())]
         self.body = nn.Sequential(nn.LayerNorm(layers[0]), nn.SiLU(), *rest)
@@ -100,24 +96,6 @@ class QNetwork(nn.Module):
             standardizer.move(standardizer.units(), share=1.0)
             if self.extractor is None:
                 standardizer.clip.fill_(NO_CLIP)  # they are compressed instead
-
-    @th.no_grad()
-    def focus_on(self, amounts: th.Tensor) -> None:
-        """Fit the units to the recent encoded amounts, which may use a tiny part of their range. The values stay the same."""
-        std, mean = th.std_mean(amounts, 0, correction=0)
-        old_center, old_scale = self.action_units
-        scale = th.where(std > 0, (ACTION_FOCUS * std).clamp(1e-6, 1), old_scale)
-        center = th.zeros_like(mean).clamp(mean - scale, mean + scale)
-        Narrowing(scale / old_scale, (center - old_center) / old_scale).absorb(
-            self.action_weights()[:, : len(std)], self.first.bias
-        )
-        self.action_units.copy_(th.stack([center, scale]))
-
-    def in_units(self, actions: th.Tensor) -> th.Tensor:
-        """From encoded actions to the first layer's inputs."""
-        center, scale = self.action_units
-        amounts, choices = actions.tensor_split([len(center)], 1)
-        return th.cat([(amounts - center) / scale, choices], 1)
 
     def prepare(self, obs: Any) -> PyTorchObs:
         """The part of the work on observations that has no weights, and so is done once for a round of minibatches."""
@@ -168,7 +146,7 @@ class AtStates(NamedTuple):
 
     def given(self, inputs: th.Tensor) -> "AtStates":
         weights = self.network.action_weights().detach()[:, self.n_given : self.n_given + inputs.shape[1]]
-        sums = th.addmm(self.sums, inputs if self.n_given else self.network.in_units(inputs), weights.T)
+        sums = th.addmm(self.sums, inputs, weights.T)
         return AtStates(self.network, sums, self.n_given + inputs.shape[1])
 
     def heads(self, actions: th.Tensor, *names: str) -> dict[str, th.Tensor]:

@@ -24,8 +24,9 @@ from sb3_crpn.steps.smoothing import Smoothing
 
 GAMMA = 0.98
 N_REFERENCES = 256
-BANDWIDTH = 0.15  # of the mean squared distance between states
+BANDWIDTH = 0.05  # of the mean squared distance between states
 MAX_NOVELTY = 8.0  # deviations
+MAX_KL = 0.2  # of its step
 WORK = 0.5  # of the task's critic's
 
 
@@ -62,7 +63,7 @@ class Scout:
             estimate = pathwise.estimate(actor, Signal(states.steps, 0.0, local=local), data, settings)
             coordinates = FisherNorm().coordinates(actor, estimate, settings)
             model, _ = Smoothing().model(estimate, coordinates, settings)
-            bounds = Bounds(settings.alpha, settings.target_kl or 1.0)
+            bounds = Bounds(settings.alpha, MAX_KL)
             meter = KLMeter(actor, states.steps)
             self.theta = self.theta + self._rule.propose(model, coordinates, bounds, meter, estimate.accuracy, settings).step
 

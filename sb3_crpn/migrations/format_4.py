@@ -43,15 +43,12 @@ def _network_state(old: dict[str, th.Tensor], like: dict[str, th.Tensor]) -> dic
     Nothing was compressed, and there were no products: they join with
     weights of zero in the heads. Up to format 3, several choices were no inputs either, and join in the same way.
     """
-    state = {
-        name: each.clone() for name, each in like.items() if name.startswith(("first.", "heads.", "knees", "action_units"))
-    }
+    state = {name: each.clone() for name, each in like.items() if name.startswith(("first.", "heads.", "knees"))}
     state |= {name: each for name, each in old.items() if name.startswith(("extractor.", "observations.", "values.", "body."))}
     first = old["first.weight"]
     state["first.weight"][: len(first)] = th.nn.functional.pad(first, (0, like["first.weight"].shape[1] - first.shape[1]))
     state["first.bias"][: len(first)] = old["first.bias"]
     state["knees"].fill_(1e4)
-    state["action_units"][0], state["action_units"][1] = 0.0, 1.0
     for kind in ("weight", "bias"):
         heads = dict(value=old[f"head.{kind}"], variance=old.get(f"variance_head.{kind}"))
         if f"heads.state_value.{kind}" in state:

@@ -36,9 +36,9 @@ def opens_older_boards(cls: Class) -> Class:
     """Up to format 4, bytes had no second set of channels. Those join with weights of zero."""
 
     def load(self: Any, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if (weight := state.get(key := f"{prefix}convolution.weight")) is not None:
-            if 2 * weight.shape[1] == self.convolution.in_channels == 2 * self.shape[0]:
-                state[key] = th.cat([weight, 0 * weight], 1)
+        weight = state.get(key := f"{prefix}convolution.weight")
+        if weight is not None and 2 * weight.shape[1] == self.convolution.in_channels == 2 * self.shape[0]:
+            state[key] = th.cat([weight, 0 * weight], 1)
         nn.Module._load_from_state_dict(self, state, prefix, *others)
 
     cls._load_from_state_dict = load  # type: ignore[assignment, method-assign]

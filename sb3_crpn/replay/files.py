@@ -118,7 +118,7 @@ def _damage_named(name: object) -> Iterator[None]:
 
 def _other_spaces(name: object, found: str, wanted: str) -> ValueError:
     return ValueError(
-        f"The replay {name} is of other spaces: it has {found}, and this model has {wanted}. Load a replay of this model's task."
+        f"The replay {name} is of other spaces: it has {found}, and this model has {wanted}. Load one of this model's task."
     )
 
 

@@ -79,6 +79,9 @@ class Store(Ring):
         """Forget everything, as after a change of task."""
         self._lay_out(0)
 
+    def forget_played(self) -> None:
+        self.rows.gaps[self.rows.played], self._totals = 0, {}
+
     def size(self) -> int:
         """The number of steps."""
         return self.summary().size

@@ -46,7 +46,7 @@ def check_action_space(space: spaces.Space) -> None:
         if not isinstance(part, ARRAYS):
             raise ValueError(
                 f"The actions hold a {type(part).__name__} space, which no policy can give. They may be a Box, Discrete, "
-                "MultiDiscrete or MultiBinary, or a Dict or Tuple of those. Convert it with gymnasium.wrappers.TransformAction."
+                "MultiDiscrete or MultiBinary, or a Dict or Tuple of those. Use gymnasium.wrappers.TransformAction."
             )
         if isinstance(part, spaces.Box) and not part.is_bounded():
             raise ValueError(f"The actions hold {part}, which has no bounds. Give it finite ones, as SB3 also asks.")

@@ -25,7 +25,7 @@ MAX_TRIES = 6
 class Move:
     """
     One update's change to the policy: the step, and then as much of the statistics' move as the same KL limit allows.
-    An untrained policy has nothing to lose, and large inputs may saturate it, so it takes the first statistics before the step.
+    Large inputs may saturate an untrained policy, so that takes the first statistics whole, before the step.
 
     :ivar meter: Measures from where the step starts
     """

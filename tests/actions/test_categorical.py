@@ -84,7 +84,10 @@ def test_where_choices_add_up_the_derivatives_are_sums_over_the_legal_actions(sp
 
     def barrier(logits):
         regret = (values.max() - values.mean()) / len(sizes)  # of uniform play, for each choice
-        return -log_probs(logits).exp() @ values / regret - categorical.FIRST_REGRET / len(sizes) * log_probs(logits).mean()
+        return (
+            -log_probs(logits).exp() @ values / regret
+            - categorical.FIRST_REGRET * np.mean(sizes) / len(sizes) * log_probs(logits).mean()
+        )
 
     best = th.zeros_like(theta, requires_grad=True)
     search = th.optim.LBFGS([best], max_iter=200, line_search_fn="strong_wolfe", tolerance_grad=1e-9, tolerance_change=0)
@@ -206,7 +209,7 @@ def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visi
     visits = th.tensor(choice_counts(replay, replay.steps())[[0, 40, 80]]).float()
     assert visits.tolist() == [[39, 1], [40, 0], [1, 0]]
     local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(27_306, 0, 0, None, lambda: visits), model._settings()
+        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(13_653, 0, 0, None, lambda: visits), model._settings()
     )
     tried, untried, new = 0.5 - local.slopes[:, 1]
     assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5

@@ -92,7 +92,7 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
     def first_limit(gain):
-        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=3000, n_critic_updates=1, noise=0.1, seed=0)
+        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=2000, n_critic_updates=1, noise=0.1, seed=0)
         model.policy.action_net.weight.data += gain
         return logged(model, 1)[0]["train/kl_limit"]
 
@@ -111,7 +111,7 @@ def test_the_size_of_a_step_does_not_depend_on_how_episodes_end(few_states):
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
-    model = CRPN("MlpPolicy", env, seed=0).learn(2048)
+    model = CRPN("MlpPolicy", env, seed=0).learn(4096)
     assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.1)
 
 

@@ -33,9 +33,9 @@ class PartlyFrozen(BaseFeaturesExtractor):
 @pytest.mark.parametrize(
     ("space", "extractor", "layers", "model"),
     [
-        (BOX, None, [8, 6], actions(2, 1, "changes")),
+        (BOX, None, [8, 6], actions(2, 1)),
         (spaces.Discrete(7), None, [8], actions(0, 6, "state_value")),
-        (BOX, PartlyFrozen, [4, 5, 6], actions(3, 1, "changes")),
+        (BOX, PartlyFrozen, [4, 5, 6], actions(3, 1)),
     ],
 )
 def test_the_gradients_are_autograds_in_float64(space, extractor, layers, model):
@@ -44,9 +44,8 @@ def test_the_gradients_are_autograds_in_float64(space, extractor, layers, model)
     for parameter in trained:
         parameter.data.normal_(0, 0.4)
     inputs, returns, ages = (th.rand(count, size).double() for size in (model.n_inputs, 1, 1))
-    names = [name for name in model.heads if name in network.heads]
-    targets = {name: th.rand(count, heads.WIDTHS[name]).double() for name in names}
-    weights = {name: th.rand(count, 1).double() for name in names}
+    names = model.heads
+    targets = {name: th.rand(count, 1).double() for name in names}
     states = th.randint(7, (count,)) if network.looks_up else th.randn(count, 5).double()
     columns = th.rand(count, model.n_outputs).argsort(1)[:, :3]
 
@@ -63,16 +62,16 @@ def test_the_gradients_are_autograds_in_float64(space, extractor, layers, model)
     size = (shares * centered**2).sum().detach().sqrt().clamp(min=1)
     surprise = (centered**2 / variance).detach().clamp(max=heads.MAX_SURPRISE)
     others = (surprise * variance.detach() / variance + variance.log()).sum()
-    others += sum((weights[name] * (outputs[name] - targets[name]) ** 2).sum() for name in names)
+    others += sum(((outputs[name] - targets[name]) ** 2).sum() for name in names)
     loss = ((shares * centered**2).sum() / size + (shares * variance).sum().detach() / count * others) / 2
 
-    found, found_errors = fitting.gradients(network, Examples(states, inputs, columns, returns, ages, targets, weights))
+    found, found_errors = fitting.gradients(network, Examples(states, inputs, columns, returns, ages, targets))
     th.testing.assert_close(found, list(th.autograd.grad(loss, trained, materialize_grads=True)), rtol=0, atol=1e-9)
     th.testing.assert_close(found_errors.each, errors.detach())
 
 
 def table(states, returns):
-    return Examples(states, returns[:, :0], states[:, None] * 0, returns, 0 * returns, {}, {})
+    return Examples(states, returns[:, :0], states[:, None] * 0, returns, 0 * returns, {})
 
 
 def values_of(network, count):
@@ -84,7 +83,7 @@ def fitted(states, returns):
     network = QNetwork(spaces.Discrete(int(states.max()) + 1), None, [16], actions())
     optimizer = Soap(network)
     for rate in np.geomspace(2e-2, 3e-4, 200):
-        fitting.fit(network, optimizer, table(states, returns), th.randperm(len(states)), [rate] * 4)
+        fitting.fit(network, optimizer, table(states, returns), th.randperm(len(states)), 4, rate)
     return values_of(network, int(states.max()) + 1)
 
 
@@ -93,7 +92,7 @@ def test_a_drift_of_all_returns_leaves_the_differences_between_values_as_they_we
     returns = (states * 3.0 * (-1) ** (th.arange(1000) // 2))[:, None]  # both means are 0, and state 1 is noisy
     optimizer = Soap(network)
     for drift in [0] * 30 + list(range(10)):
-        fitting.fit(network, optimizer, table(states, returns + drift / 3), th.arange(1000), [3e-3] * 10)
+        fitting.fit(network, optimizer, table(states, returns + drift / 3), th.arange(1000), 10, 3e-3)
     assert values_of(network, 2) == pytest.approx([3, 3], abs=0.1)
 
 

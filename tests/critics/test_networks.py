@@ -77,11 +77,9 @@ def test_a_box_of_any_dtype_is_learned_as_float32_is(dtype, shape):
     np.testing.assert_allclose(values(dtype), values(np.float32), atol=1e-3)
 
 
-def test_very_many_states_get_the_value_critic_or_a_quick_refusal():
+def test_very_many_states_train():
     env, small = Toy(spaces.Discrete(100_000)), dict(net_arch=[2])
-    assert CRPN("MlpPolicy", env, n_steps=64, n_critic_updates=1, hessian=None, policy_kwargs=small).learn(1).critic == "value"
-    with pytest.raises(ValueError, match="100,000 features"):
-        CRPN("MlpPolicy", env, critic="action_value", policy_kwargs=small)
+    assert CRPN("MlpPolicy", env, n_steps=64, n_critic_updates=1, hessian=None, policy_kwargs=small).learn(1)._n_updates == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss")

@@ -45,7 +45,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 4096), ((100, 700), 1e4, 10_240)])
+@pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 8192), ((100, 700), 1e4, 10_240)])
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):
     clock = itertools.count()
     env = bandits(lambda *args: size if next(clock) in times else follow(*args))

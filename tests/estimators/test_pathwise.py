@@ -65,7 +65,10 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     jitter = 0.3 * start[1].exp() * gaussian._normal(start[0], None)
 
     def values(mean):
-        return q(states, (mean + jitter).clamp(-1, 1))
+        """Beyond a bound they are those at the bound, and go on along its slope where that leads back."""
+        beyond = (start[0] + jitter) - (start[0] + jitter).clamp(-1, 1)
+        leads_back = th.func.grad(lambda actions: q(states, actions).sum())(start[0] + jitter - beyond) * beyond <= 0
+        return q(states, th.where(leads_back, mean, start[0]) + jitter - beyond)
 
     scale = (
         gaussian.GAIN
@@ -102,6 +105,6 @@ def test_on_a_linear_quadratic_task_the_critic_finds_the_true_derivatives_and_th
 
 
 def test_the_trust_is_measured_in_every_eighth_update_and_holds_between():
-    logs = logged(CRPN("MlpPolicy", Toy(), n_steps=16, seed=0), 16 * 24)
+    logs = logged(CRPN("MlpPolicy", Toy(), n_steps=16, shrink_hessian=True, seed=0), 16 * 24)
     trusts = np.reshape([log["train/hessian_trust"] for log in logs], (3, 8))
     assert (trusts == trusts[:, :1]).all() and len(set(trusts[:, 0])) == 3

@@ -42,6 +42,7 @@ def test_its_summary_follows_each_change(monkeypatch):
             Steps(*[np.zeros((7, 3, 3))] * 2, ones[..., None], ones, ones < 0, ones > 0, None), ones[0] < 0, False
         ),
         lambda: store.set_rewards(store.steps()[::9], -1.0 * store.steps()[::9]),
+        store.forget_played,
     ):
         store.summary()
         change()
