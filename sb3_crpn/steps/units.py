@@ -44,7 +44,7 @@ class Move:
         theta = theta.clone()
         if self._narrowed is not None:
             layer, narrowing = self._narrowed
-            pieces = dict(zip(self.actor.parameters, theta.split(self.actor.sizes), strict=True))
+            pieces: dict[Any, th.Tensor] = dict(zip(self.actor.parameters, theta.split(self.actor.sizes), strict=True))
             narrowing.absorb(pieces[layer.weight].view_as(layer.weight), pieces[layer.bias])
         return theta
 

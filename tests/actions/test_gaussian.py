@@ -23,7 +23,9 @@ def noise_target(q, error=0.0, **settings):
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_each_actions_noise_is_a_share_of_its_distance_from_the_best(unit):
+def test_each_actions_noise_is_a_share_of_its_distance_from_the_best(unit, monkeypatch):
+    monkeypatch.setattr("sb3_crpn.actions.noise.MIN_ERROR", 0.0)  # a critic that is exact
+
     def q(actions):
         return -unit * (actions - th.tensor([0.5, -0.2])).square() @ th.tensor([1.0, 30.0])
 

@@ -92,7 +92,7 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
     def first_limit(gain):
-        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=2000, n_critic_updates=1, noise=0.1, seed=0)
+        model = CRPN("LinearPolicy", Toy(length=99, truncate=True), n_steps=512, n_critic_updates=1, noise=0.1, seed=0)
         model.policy.action_net.weight.data += gain
         return logged(model, 1)[0]["train/kl_limit"]
 

@@ -83,7 +83,7 @@ def fitted(states, returns):
     network = QNetwork(spaces.Discrete(int(states.max()) + 1), None, [16], actions())
     optimizer = Soap(network)
     for rate in np.geomspace(2e-2, 3e-4, 200):
-        fitting.fit(network, optimizer, table(states, returns), th.randperm(len(states)), 4, rate)
+        fitting.fit(network, optimizer, table(states, returns), th.randperm(len(states)), 4 if rate > 1e-3 else 1, rate)
     return values_of(network, int(states.max()) + 1)
 
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.drawn import Goal
 from sb3_crpn import CRPN
 from tests.helpers import Toy, act, bandits
 
@@ -33,6 +35,22 @@ def test_the_defaults_learn_from_a_small_picture(policy, level, tmp_path):
     model, obs = CRPN.load(tmp_path / "model"), wrap(np.array([picture(row, level) for row in range(4)]))
     assert act(model, obs).tolist() == [0, 1, 2, 3]
     np.testing.assert_allclose(model.action_values(obs), np.eye(4), atol=0.1)
+
+
+def test_weights_that_read_only_the_brightness_load_and_act_as_before():
+    old, new = (CRPN("CnnPolicy", Toy(PICTURE), seed=seed) for seed in (0, 1))
+    old.policy.features_extractor.convolution.weight.data[:, 3:] = 0
+    state = {key: each[:, :3] if key.endswith("convolution.weight") else each for key, each in old.policy.state_dict().items()}
+    new.policy.load_state_dict(state)
+    assert np.array_equal(act(new, obs := PICTURE.sample()), act(old, obs))
+
+
+def test_a_task_with_goals_gets_hindsight_beside_a_camera():
+    space = spaces.Dict(Goal(0).observation_space.spaces | dict(view=FRAME))
+    env = TransformObservation(Goal(0), lambda obs: obs | dict(view=FRAME.sample()), space)
+    model = CRPN("MultiInputPolicy", env, n_steps=16).learn(16)
+    assert model.critic == "action_value" and model._hindsight() is not None
+    assert CRPN("MultiInputPolicy", env, hindsight=False).critic == "value"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_crpn import CRPN, REINFORCE
 from tests.helpers import GRID, Copy, Toy, act, bandits, follow, learned, logged, score, steps_of
@@ -30,6 +31,22 @@ def test_features_of_any_size_are_learned(settings, unit, offset):
 def test_wide_bounds_are_learned_whether_they_are_placeholders_or_real(settings, bound, gain):
     env = partial(Copy, low=-bound, high=bound, gain=gain)
     assert score(learned(env, 5120, **settings), env) > -0.05
+
+
+@pytest.mark.learning
+def test_large_features_are_learned_by_a_network_that_does_not_saturate():
+    env = partial(Copy, unit=1e3, offset=1e4)
+    model = CRPN("MlpPolicy", DummyVecEnv([env] * 8), policy_kwargs=dict(activation_fn=th.nn.ReLU), seed=0)
+    assert score(model.learn(3072), env) > -0.05
+
+
+def test_narrower_units_leave_what_the_policy_does_as_it_was(few_states):
+    model = CRPN("MlpPolicy", Toy(spaces.Box(0.2, 0.3, (4,))), n_steps=64, alpha=1e12, seed=0)
+    model.policy.action_net.weight.data.normal_(0, 0.01)
+    obs = np.random.uniform(0.2, 0.3, (9, 4))
+    before = act(model, obs)
+    assert model.learn(64).policy.unit_scaling.observations[0].scale.max() < 0.05
+    np.testing.assert_allclose(act(model, obs), before, atol=1e-5)
 
 
 def test_a_faint_noise_on_a_wide_range_is_kept_with_a_warning():
