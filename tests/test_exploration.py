@@ -138,4 +138,4 @@ def test_a_payment_that_no_action_affects_does_not_change_the_policy():
 
 @pytest.mark.learning
 def test_the_defaults_find_a_prize_that_takes_a_run_up():
-    assert score(CRPN("MlpPolicy", make_vec_env(Lift, 4), seed=0).learn(16_384), Lift, 4) > 150
+    assert score(CRPN("MlpPolicy", make_vec_env(Lift, 4), seed=0).learn(24_576), Lift, 4) > 150

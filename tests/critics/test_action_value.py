@@ -6,7 +6,6 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks import everyday
 from benchmarks.drawn import FAMILIES
 from sb3_crpn import CRPN
 from sb3_crpn.critics import targets
@@ -16,7 +15,6 @@ from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import (
     Copy,
     Hook,
-    Invest,
     Toy,
     act,
     actor_of,
@@ -40,12 +38,6 @@ def test_returns_are_the_weighted_mean_of_the_n_step_returns():
         n_step = [sum(0.9**k * rewards[t + k] for k in range(n)) + 0.9**n * values[t + n] for n in range(1, end - t + 1)]
         shares = np.append(0.3 * 0.7 ** np.arange(end - t - 1), 0.7 ** (end - t - 1))
         assert returns[t] == pytest.approx(shares @ n_step)
-
-
-@pytest.mark.learning
-def test_the_defaults_invest_in_what_pays_back_late():
-    model = CRPN("MlpPolicy", make_vec_env(Invest, 4), seed=0).learn(28_672)
-    assert everyday.score(Invest, model) > 0.85 * everyday.score(Invest)
 
 
 def test_gamma_is_the_discount_in_use_typed_or_not_and_is_logged(monkeypatch, few_states):

@@ -41,7 +41,7 @@ def test_large_features_are_learned_by_a_network_that_does_not_saturate():
 
 
 def test_narrower_units_leave_what_the_policy_does_as_it_was(few_states):
-    model = CRPN("MlpPolicy", Toy(spaces.Box(0.2, 0.3, (4,))), n_steps=64, alpha=1e12, seed=0)
+    model = CRPN("MlpPolicy", Toy(spaces.Box(0.2, 0.3, (4,))), n_steps=64, alpha=1e12, noise=0.9, seed=0)
     model.policy.action_net.weight.data.normal_(0, 0.01)
     obs = np.random.uniform(0.2, 0.3, (9, 4))
     before = act(model, obs)
