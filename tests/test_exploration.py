@@ -28,7 +28,7 @@ class Corridor(everyday.Task):
         self.place = self.rng.uniform(-0.1, 0.1)
 
     def observe(self):
-        return np.float32([self.place, self.age / 100, *self.rng.normal(size=3)])
+        return np.float32([self.place, self.age % 100 / 100, *self.rng.normal(size=3)])
 
     def act(self, action):
         self.place = np.clip(self.place + 0.1 * action[0], -1, 1)

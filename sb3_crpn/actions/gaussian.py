@@ -16,7 +16,7 @@ from sb3_crpn.policies.shapes import amounts_of
 
 GAIN = 0.5  # the root mean square that the critic's slope is scaled to, in units of the noise
 NOISE_PULL = 1.0
-SMOOTHING_STEPS = 2048
+SMOOTHING_STEPS, WAIT = 2048, 4  # of a wide start: for how long values are averaged over it, and how firmly the mean waits
 REACH = 0.6  # under full imitation, how far the critic may draw the mean from the logged actions, in their scatter about it
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 MIN_TRACE = 0.5  # of lambda
@@ -86,14 +86,15 @@ class GaussianActions:
 
         # At first the value is averaged over all of a wide noise, so that the higher of two peaks wins
         smoothing = max(TEMPERATURE, exploring.width * min(SMOOTHING_STEPS / max(exploring.experience, 1), 1.0) ** 2)
-        near = (free := mean + smoothing * std * draws).clamp(units.low, units.high).requires_grad_()
+        near = (inside + smoothing * std * draws).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
-        slopes = slopes * (slopes * (free - near) >= 0)  # beyond a bound, only a slope that leads back counts
         steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
         if curved and steepness:  # at the noise's own scale, by Stein's lemma
             up, down = (slopes_at((inside + sign * std * draws).requires_grad_()) for sign in (1, -1))
             exploring.noise.observe(slopes.detach().abs().mean(0), (draws * (up - down) / (2 * std)).mean(0), exploring.error)
+        if settings.noise == "auto":  # the mean waits for a wide noise, or it would settle on whichever peak is nearer
+            scale *= float((std.mean(0) / exploring.noise.bounded(0 * std[0], exploring.width)).clamp(max=1).mean()) ** WAIT
         pull = NOISE_PULL * (settings.noise == "auto")
         target = exploring.noise.target(std.mean(0), exploring.width, curved).log()
         of_mean, firmness = scale * slopes.detach() + stiffness * (mean - inside), stiffness * (mean != inside)

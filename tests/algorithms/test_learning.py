@@ -41,6 +41,8 @@ def test_every_solver_learns(solver, critic, few_states):
     settings = dict(
         n_steps=32, n_critic_updates=32 if critic == "action_value" else 10, policy_kwargs=dict(net_arch=[]), seed=0
     )
+    if critic == "action_value":  # the wide noise of a bandit's first steps would still be blurring the optimum
+        settings["noise"] = 0.2
     model = CRPN("MlpPolicy", make_vec_env(lambda: Toy(length=1), 4), solver=solver, critic=critic, **settings).learn(1920)
     assert abs(model.predict(np.zeros(4), deterministic=True)[0][0] - 0.5) < 0.2
 

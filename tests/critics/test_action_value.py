@@ -162,7 +162,7 @@ def test_the_higher_of_two_peaks_is_played():
         at = action[0] * np.sign(obs[0])
         return np.exp(-(((at - 0.7) / 0.2) ** 2)) + 0.5 * np.exp(-(((at + 0.7) / 0.2) ** 2))
 
-    model = CRPN("MlpPolicy", bandits(pay, lambda rng: np.float32([rng.choice([-1, 1])])), seed=0).learn(4096)
+    model = CRPN("MlpPolicy", bandits(pay, lambda rng: np.float32([rng.choice([-1, 1])])), seed=0).learn(5120)
     assert act(model, np.float32([[-1], [1]])).ravel() == pytest.approx([-0.7, 0.7], abs=0.1)
 
 

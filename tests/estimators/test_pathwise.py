@@ -65,10 +65,8 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
     jitter = 0.3 * start[1].exp() * gaussian._normal(start[0], None)
 
     def values(mean):
-        """Beyond a bound they are those at the bound, and go on along its slope where that leads back."""
-        beyond = (start[0] + jitter) - (start[0] + jitter).clamp(-1, 1)
-        leads_back = th.func.grad(lambda actions: q(states, actions).sum())(start[0] + jitter - beyond) * beyond <= 0
-        return q(states, th.where(leads_back, mean, start[0]) + jitter - beyond)
+        """A mean beyond a bound is valued as if it were on it."""
+        return q(states, (mean - start[0] + start[0].clamp(-1, 1) + jitter).clamp(-1, 1))
 
     scale = (
         gaussian.GAIN

@@ -128,7 +128,7 @@ def test_the_defaults_reach_a_goal_and_pass_up_a_risk_under_a_dense_reward(draw,
     if not task.risky:  # paid on arrival
         for each in (task, model.env.envs[0].unwrapped):
             each.away, each.there, each.stops, each.penalty = Goal.CONVENTIONS[2]
-    model.learn(task.steps)
+    model.learn(task.steps * (1 + task.risky))
     assert facts.items() <= task.facts.items() and task.score(lambda obs: model.predict(obs, deterministic=True)[0]) > 0.7
 
 
