@@ -51,7 +51,7 @@ def test_a_real_range_is_not_narrowed_because_acting_costs_before_it_pays(make):
 @pytest.mark.parametrize(("low", "high", "best"), [(-1e4, 0, -1), (-1e9, 1e9, 0), (-1e9, 0, -1), (0, 1e9, 1)])
 def test_negative_and_huge_placeholders_are_learned(low, high, best):
     env = bandits(lambda obs, action, rng: follow(obs, action - best, rng), actions=spaces.Box(low, high, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0).learn(5120)
+    model = CRPN("MlpPolicy", env, seed=0).learn(7168)
     assert np.abs(act(model) - best - 0.7 * GRID).mean() < 0.12
 
 

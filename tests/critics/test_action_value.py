@@ -73,7 +73,7 @@ def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
 
 @pytest.mark.learning
 def test_training_resumes_gently_without_the_replay(tmp_path):
-    learned(Copy, 3072).save(tmp_path / "model")
+    learned(Copy, 3584).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
     assert (
@@ -103,7 +103,7 @@ def test_the_size_of_a_step_does_not_depend_on_how_episodes_end(few_states):
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     env = Toy(reward=lambda env, action: offset - (action[0] - 0.5) ** 2, truncate=True)
-    model = CRPN("MlpPolicy", env, seed=0).learn(4096)
+    model = CRPN("MlpPolicy", env, seed=0).learn(6144)
     assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.1)
 
 

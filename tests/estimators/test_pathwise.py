@@ -11,6 +11,7 @@ from scipy.linalg import solve_discrete_are
 from sb3_crpn import CRPN
 from sb3_crpn.actions import gaussian
 from sb3_crpn.actions.base import Exploring
+from sb3_crpn.actions.noise import NewtonNoise
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import pathwise
 from tests.helpers import Toy, dense, logged, sampler_of
@@ -37,7 +38,10 @@ class Linear(gym.Env):
 def estimate_of(model, q=None):
     """From the model's own critic as it stands, or else from ``q(states, actions)``. The noise is to become 0.25."""
     sampler, now = sampler_of(model), model._settings()
-    states, noise = sampler.states(), SimpleNamespace(observe=lambda *_: None, target=lambda std, *_: 0 * std + 0.25)
+    states, noise = (
+        sampler.states(),
+        SimpleNamespace(bounded=NewtonNoise().bounded, observe=lambda *_: None, target=lambda std, *_: 0 * std + 0.25),
+    )
     outputs = states.outputs if q is None else lambda actions: q(states.steps.obs, actions)[:, None]
     signal = Signal(
         states.steps, 1.0, local=sampler.actions.local_model(outputs, states.distribution, Exploring(1, 0, 0, noise), now)

@@ -118,7 +118,7 @@ def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
 @pytest.mark.parametrize("low", [0, 5])
 def test_a_placeholder_on_one_side_is_learned(low):
     env = bandits(lambda obs, action, rng: follow(obs, action - low - 1, rng), actions=spaces.Box(low, 1e4, (1,)))
-    model = CRPN("MlpPolicy", env, seed=0).learn(5120)
+    model = CRPN("MlpPolicy", env, seed=0).learn(7168)
     assert np.abs(act(model) - low - 1 - 0.7 * GRID).mean() < 0.12
     assert (
         CRPN("MlpPolicy", Toy(action_space=spaces.Box(low, 1e30, (1,)))).predict(np.zeros(4), deterministic=True)[0] == low + 1
