@@ -16,7 +16,7 @@ class Mixed(spaces.Box):
     def __init__(self, amounts: spaces.Box, sizes: list[int]):
         self.amounts, self.nvec = amounts, np.array(sizes)
         low, high = np.append(amounts.low, 0 * self.nvec), np.append(amounts.high, self.nvec - 1)
-        super().__init__(low.astype(np.float32), high.astype(np.float32))
+        super().__init__(low.astype(np.float32), high.astype(np.float32), dtype=np.float32)
 
 
 def amounts_of(space: spaces.Space) -> spaces.Box | None:
