@@ -24,6 +24,7 @@ from benchmarks.training import PEER_BATCH, evaluate, make_agent
 
 GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
 LIVE_ROUNDS = 4
+ALARMS = dict(quits="end its episodes early", fallen="far under its earlier level")
 SOLVED, NO_BETTER = 0.8, 0.05  # scores
 
 
@@ -59,12 +60,15 @@ def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Re
     if packs := isinstance(drawn, Tend) and variant in ("PPO", "one-box"):
         make = lambda: InOneBox(Tend(seed))  # noqa: E731
     agent = "Stock PPO" if variant == "PPO" else "CRPN, memory" if group == "memory" else "CRPN"
-    with variants.applied(variant) as settings:
+    with variants.applied(variant) as settings, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
         model = make_agent(agent, task, make_vec_env(make, n_envs, seed=seed), seed, **own)
-        cost = dict(
+        cost: Record = dict(
             steps=model.learn((drawn or SUITES[group][task]).steps).num_timesteps, cpu=round(time.process_time() - start, 1)
         )
+    if alarms := [name for name, words in ALARMS.items() if any(words in str(each.message) for each in caught)]:
+        cost["alarms"] = alarms
     if drawn:
         return dict(score=round(drawn.score(partial(action_of, model, drawn, packs)), 3), **cost)
     marks = SUITES[group][task]
@@ -89,6 +93,7 @@ def summary(runs: list[Record]) -> list[str]:
         f"{scores.mean():.2f}",
         f"{np.sum(scores >= SOLVED)} of {len(scores)}",
         str(np.sum(scores <= NO_BETTER)),
+        str(sum("alarms" in run for run in runs if run["score"] >= SOLVED)),
         f"{worst['score']:.2f} ({worst['task']} {worst['seed']})",
         f"{1e3 * sum(run['cpu'] for run in runs) / sum(run['steps'] for run in runs):.2f}",
     ]
@@ -106,7 +111,9 @@ def paired_difference(runs: list[Record], references: list[Record]) -> str:
 def report(records: list[Record], wanted: dict[str, list[Record]], names: list[str]) -> str:
     """``wanted`` has each group's cases, and ``names`` the variants."""
     records = [record | dict(commit=record.get("commit", "").rstrip("+")) for record in records]
-    rows = [["Group", "Variant", "Mean", "Solved", "No better than idle", "Worst", "CPU, ms a step", "Difference"]]
+    rows = [
+        ["Group", "Variant", "Mean", "Solved", "No better than idle", "False alarms", "Worst", "ms a step", "Difference"]
+    ]
     drawn = [case for group in wanted if group in FAMILIES for case in wanted[group]]
     for group, own in (wanted | ({"All drawn": drawn} if len(wanted.keys() & FAMILIES) > 1 else {})).items():
         runs = [[run for case in own for run in select(records, **case, **marks_of(name))[:1]] for name in names]

@@ -82,25 +82,26 @@ def played_while_searching(model, n_steps):
     model.n_steps, played, model._parts.search.weight = n_steps, [], 1.0
     hook = Hook(lambda callback: played.append(callback.locals["actions"].item()) or len(played) < n_steps)
     model.learn(n_steps, hook, reset_num_timesteps=False)
-    return played
+    return np.array(played)
 
 
-def test_the_searchs_noise_is_held_for_a_while_and_predicts_is_not():
+@pytest.mark.parametrize(("noise", "size"), [("auto", 1.5), (0.1, 0.1)])
+def test_the_search_holds_large_draws_unless_the_noise_is_given_and_predict_holds_none(noise, size):
     env = Toy(spaces.Discrete(1), spaces.Box(-1, 1, (1,)), length=10**6, reward=lambda *_: 0.0)
-    model = CRPN("LinearPolicy", env, n_steps=64, noise=0.5, seed=0).learn(64)
+    model = CRPN("LinearPolicy", env, n_steps=64, noise=noise, seed=0).learn(64)
     predicted = np.array([model.predict(env.reset(seed=0)[0])[0][0] for _ in range(500)])
-    played = played_while_searching(model, 8000)
-    holds = np.diff(np.flatnonzero(np.diff(played)))
-    assert [np.mean(holds >= k) for k in (2, 4, 16, 65)] == pytest.approx([1 / 2, 1 / 4, 1 / 16, 0], abs=0.03)
-    assert np.std(played) == pytest.approx(0.5, rel=0.1) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
+    played = played_while_searching(model, 12_000)
+    held, lengths = played[1:][np.diff(played) == 0], np.diff(np.flatnonzero(np.diff(played)))
+    assert len(held) / len(played) == pytest.approx(0.77, abs=0.05) and 50 < lengths.max() < 64
+    assert np.std(held) == pytest.approx(size, rel=0.2) and abs(np.corrcoef(predicted[1:], predicted[:-1])[0, 1]) < 0.15
 
 
-def test_a_held_choice_keeps_its_probability():
+def test_a_held_choice_is_any_of_them():
     model = CRPN("MlpPolicy", Toy(spaces.Discrete(1), spaces.Discrete(2), length=10**6), n_steps=8, seed=0).learn(8)
     model.policy.action_net.weight.data.zero_()
-    model.policy.action_net.bias.data = th.tensor([0.7, 0.3]).log()
-    played = played_while_searching(model, 10_000)
-    assert np.mean(played) == pytest.approx(0.3, rel=0.25) and np.mean(np.compress(played[:-1], played[1:])) > 0.75
+    model.policy.action_net.bias.data = th.tensor([0.0, -12.0])
+    played = played_while_searching(model, 12_000)
+    assert np.mean(played) == pytest.approx(0.4, abs=0.1) and np.mean(np.compress(played[:-1], played[1:])) > 0.9
 
 
 def test_novelty_ranks_states_by_how_rare_they_are_whatever_the_units():

@@ -20,6 +20,9 @@ class Outputs(Protocol):
     def __call__(self, actions: th.Tensor) -> th.Tensor:
         """From encoded actions (n, n_inputs) to the value head's outputs, (n, n_outputs)."""
 
+    def heads(self, actions: th.Tensor, *names: str) -> dict[str, th.Tensor]:
+        """The outputs of those heads."""
+
     def given(self, amounts: th.Tensor) -> "Outputs":
         """With the first of the action's inputs fixed."""
 
@@ -41,7 +44,7 @@ class Exploring(NamedTuple):
 
     :param experience: The steps that the critic has been shown
     :param error: The critic's standardized error on new steps, as a deviation
-    :param width: From 0 to 1, how wide the noise is to be at least
+    :param width: From 0 to 1, how wide the noise is to be at least, and over how much of it values are averaged
     :param visits: Gives (n, logits): how often each value has been chosen in each state
     """
 
@@ -109,8 +112,8 @@ class ActionModel(Protocol):
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         """An action at each state, as the policy evaluates them."""
 
-    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        """Each state's standardized value under the policy at its ``TEMPERATURE``, (n,)."""
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> dict[str, th.Tensor]:
+        """Each state's standardized value under the policy at its ``TEMPERATURE``, (n,), by each head that has a discount."""
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
         """How far a return may run on through each past action, as a factor of lambda, (n,)."""

@@ -58,12 +58,12 @@ class CategoricalActions:
         picks = self.choices.draw(log_probs_of(distribution), rng)
         return picks.float() if isinstance(distribution, list | Bernoulli) else picks[:, 0]
 
-    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> dict[str, th.Tensor]:
         log_probs = log_probs_of(distribution) / TEMPERATURE
         if self.joint:
             picks = self.choices.draw(log_probs, rng)
-            return outputs.expanded(outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1))
-        return (log_probs.softmax(1) * self.alternatives(outputs, log_probs)).sum(1)
+            return dict(value=outputs.expanded(outputs(self.encode(picks)).gather(1, self.columns(picks)).mean(1)))
+        return dict(value=(log_probs.softmax(1) * self.alternatives(outputs, log_probs)).sum(1))
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
         """What exploration costs would set states apart by chance, so it is left out of returns."""

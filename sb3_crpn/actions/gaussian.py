@@ -14,18 +14,21 @@ from sb3_crpn.parts import Recipe, Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import amounts_of
 
-GAIN = 0.5  # the root mean square that the critic's slope is scaled to, in units of the noise
+GAIN = 1.5  # the root mean square that the critic's slope is scaled to, in units of the noise
 NOISE_PULL = 1.0
-SMOOTHING_STEPS, WAIT = 2048, 4  # of a wide start: for how long values are averaged over it, and how firmly the mean waits
+TURN = 2.0  # the size of the short horizon's slope beside that of the return's
 REACH = 0.6  # under full imitation, how far the critic may draw the mean from the logged actions, in their scatter about it
 ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
 MIN_TRACE = 0.5  # of lambda
 
 
 class GaussianActions:
-    """The network takes the action, in units of order 1, and gives its value."""
+    """
+    The network takes the action, in units of order 1, and gives its value. A second head has a short horizon, over which an
+    action's effect is far easier to see.
+    """
 
-    heads: tuple[str, ...] = ()
+    heads: tuple[str, ...] = ("short_value",)
 
     def __init__(self, policy: ActorCriticPolicy):
         self.units = ActionUnits.of(policy)
@@ -57,8 +60,9 @@ class GaussianActions:
         """An encoded action at each state, from the policy at its ``TEMPERATURE``."""
         return self.encode(distribution.loc + TEMPERATURE * distribution.scale * _normal(distribution.loc, rng))
 
-    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        return outputs.expanded(outputs(self.near(distribution, rng))[:, 0])
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> dict[str, th.Tensor]:
+        found = outputs.heads(self.near(distribution, rng), "value", *self.heads)
+        return {name: outputs.expanded(each[:, 0]) for name, each in found.items()}
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
         """Traces are shortened after an unlikely action, but not cut: long ones offset a single critic's overestimation."""
@@ -84,20 +88,20 @@ class GaussianActions:
             cost = -outputs(actions.clamp(units.low, units.high)).sum()
             return th.autograd.grad(cost, actions, create_graph=create_graph)[0]
 
-        # At first the value is averaged over all of a wide noise, so that the higher of two peaks wins
-        smoothing = max(TEMPERATURE, exploring.width * min(SMOOTHING_STEPS / max(exploring.experience, 1), 1.0) ** 2)
-        near = (inside + smoothing * std * draws).requires_grad_()
+        near = (inside + max(TEMPERATURE, exploring.width) * std * draws).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
         steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
         if curved and steepness:  # at the noise's own scale, by Stein's lemma
             up, down = (slopes_at((inside + sign * std * draws).requires_grad_()) for sign in (1, -1))
             exploring.noise.observe(slopes.detach().abs().mean(0), (draws * (up - down) / (2 * std)).mean(0), exploring.error)
-        if settings.noise == "auto":  # the mean waits for a wide noise, or it would settle on whichever peak is nearer
-            scale *= float((std.mean(0) / exploring.noise.bounded(0 * std[0], exploring.width)).clamp(max=1).mean()) ** WAIT
         pull = NOISE_PULL * (settings.noise == "auto")
         target = exploring.noise.target(std.mean(0), exploring.width, curved).log()
-        of_mean, firmness = scale * slopes.detach() + stiffness * (mean - inside), stiffness * (mean != inside)
+        turned = slopes.detach()
+        if self.heads:
+            cost = -outputs.heads(near.clamp(units.low, units.high), "short_value")["short_value"].sum()
+            turned = turned_towards(std * turned, std * th.autograd.grad(cost, near)[0]) / std
+        of_mean, firmness = scale * turned + stiffness * (mean - inside), stiffness * (mean != inside)
         if imitation is not None:
             gaps = inside - self.encode(imitation.actions)
             scatter = gaps.square().mean(0).sqrt().clamp(min=noise.MIN_NOISE)
@@ -112,6 +116,21 @@ class GaussianActions:
 
         found = [of_mean, pull * (log_std - target) - settings.ent_coef]
         return LocalModel(both, th.stack(found, dim=1), curvature, th.full_like(mean[:, :1], scale))
+
+
+def turned_towards(slopes: th.Tensor, guide: th.Tensor) -> th.Tensor:
+    """
+    ``slopes``, turned towards ``guide`` and of the same overall size. Both are (n, dimensions). The part of the guide that
+    opposes a state's slope is left out (Yu et al., 2020), so the result still descends at every state.
+    """
+
+    def size(rows: th.Tensor) -> th.Tensor:
+        return rows.norm().clamp(min=1e-15)
+
+    unit, guide = slopes / size(slopes), guide / size(guide)
+    opposed = (guide * unit).sum(1, keepdim=True).clamp(max=0) / unit.square().sum(1, keepdim=True).clamp(min=1e-30)
+    total = unit + TURN * (guide - opposed * unit)
+    return total * (slopes.norm() / size(total))
 
 
 def _normal(like: th.Tensor, rng: np.random.Generator) -> th.Tensor:

@@ -31,6 +31,7 @@ class MixedActions:
 
     def __init__(self, policy: ActorCriticPolicy):
         self.amounts, self.choices = GaussianActions(policy), CategoricalActions(policy)
+        self.amounts.heads = ()
         self.n_amounts = self.amounts.n_inputs
         self.n_inputs, self.n_outputs = self.amounts.n_inputs + self.choices.n_inputs, self.choices.n_outputs
 
@@ -52,7 +53,7 @@ class MixedActions:
     def draw(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
         return th.cat([self.amounts.draw(distribution[0], rng), self.choices.draw(distribution[1:], rng)], 1)
 
-    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> th.Tensor:
+    def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> dict[str, th.Tensor]:
         return self.choices.state_values(outputs.given(self.amounts.near(distribution[0], rng)), distribution[1:], rng)
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:

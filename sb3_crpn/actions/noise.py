@@ -27,6 +27,13 @@ def noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:
     return th.minimum(policy.log_std.detach(), (MIN_NOISE * ActionUnits.of(policy).radius).log())
 
 
+@th.no_grad()
+def widen_noise(policy: ActorCriticPolicy, least: th.Tensor) -> None:
+    """To at least these shares of half the range, unless the user has frozen it."""
+    if policy.log_std.requires_grad:
+        policy.log_std.clamp_(min=(least.to(policy.log_std) * ActionUnits.of(policy).radius).log())
+
+
 @dataclass
 class NewtonNoise(Part):
     """

@@ -1,4 +1,4 @@
-"""Warnings about a run that cannot learn as it is set up. Each is given once."""
+"""Warnings about a run that cannot learn as it is set up, or has gone wrong. Each is given once."""
 
 import warnings
 from collections import Counter
@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.algorithms.progress import Progress
 from sb3_crpn.algorithms.statistics import Statistics
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 from sb3_crpn.replay.store import Store
@@ -19,6 +20,7 @@ USED_SHARE = 0.5
 
 class Adviser:
     def __init__(self) -> None:
+        self.progress = Progress()
         self._given: set[str] = set()
         self._streaks: Counter[str] = Counter()
         self._rewards: set[float] = set()
@@ -63,6 +65,32 @@ class Adviser:
             1,
             "The action noise has collapsed to a tiny share of the action range, so the policy has stopped exploring. "
             "If the return is not yet good, raise ent_coef (try 0.01 to 0.1) or lower target_kl.",
+        )
+
+    def after_episodes(self, rollout: Rollout, reward_unit: float, succeeds: bool) -> None:
+        """
+        :param reward_unit: What a reward of 1 in the rollout is in the environment
+        :param succeeds: Whether the environment has lately reported ``is_success``
+        """
+        n_windows = len(self.progress.windows)
+        self.progress.add(rollout, reward_unit)
+        if len(self.progress.windows) == n_windows:
+            return
+        self._warn(
+            "quits",
+            not succeeds and self.progress.quits(),
+            1,
+            "The policy has learned to end its episodes early, since living costs more than ending. If that end is a "
+            "failure, add a constant to the rewards so that living pays, or give the failure a penalty that is larger than "
+            "the rest of the episode would cost. If it is a time limit, report it as truncated.",
+        )
+        self._warn(
+            "fallen",
+            self.progress.has_fallen(),
+            1,
+            "The training return has been far under its earlier level for a long time. Unless the task has changed, the "
+            "steps may be too large, or the observation may hide part of the state. Go back to the best checkpoint "
+            "(EvalCallback keeps one), and lower target_kl or pass memory=True.",
         )
 
     def after_rollout(self, used: int, simulated: int, n_envs: int) -> None:

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_crpn.algorithms.configured import Configured
 from sb3_crpn.algorithms.files import replacing
+from sb3_crpn.algorithms.progress import Progress
 from sb3_crpn.algorithms.statistics import Statistics, clipped_share, record
 from sb3_crpn.critics.base import Data
 from sb3_crpn.parts import Settings
@@ -103,7 +104,7 @@ class PolicyGradient(Configured):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         super().set_env(env, force_reset)
-        self._recorder = None
+        self._recorder, self._adviser.progress = None, Progress()
 
     def predict(
         self,
@@ -263,6 +264,7 @@ class PolicyGradient(Configured):
         statistics = replace(self._whole_or_not_at_all(update), clipped_action_share=clipped_share(rollout.steps, policy))
         self._converged = statistics.stationary
         self._adviser.after_update(rollout, self._replay(), statistics, policy)
+        self._adviser.after_episodes(rollout, self._normalization().reward_unit, any(self.ep_success_buffer or ()))
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         record(self.logger, statistics)
         return statistics

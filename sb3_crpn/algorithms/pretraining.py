@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.critics import queries
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Data
 from sb3_crpn.policies.distributions import distribution_of
@@ -68,7 +69,7 @@ def logged_data(
     """For one update. A VecNormalize follows these steps as it would played ones."""
     ids = replay.draw(N_STEPS, rng)
     normalization.observe(replay.observations(ids))
-    return Data(_batch(replay, ids, policy, normalization), normalization, None, replay, hindsight, 1.0, ids)
+    return Data(_batch(replay, ids, policy, normalization), normalization, None, replay, hindsight, ids)
 
 
 @th.no_grad()
@@ -84,11 +85,8 @@ def compare(
         )
 
     def values(ids: np.ndarray) -> Any:
-        outputs = network.at(network.prepare(map_obs(lambda x: to_tensor(x, policy.device), replay.observations(ids))))
-        actions = likeliest(ids).float()
-        return network.in_reward_units(
-            outputs.expanded(outputs(model.encode(actions)).gather(1, model.columns(actions)).mean(1))
-        )
+        outputs = queries.at_states(network, replay.observations(ids))
+        return network.in_reward_units(queries.values_of(outputs, model, likeliest(ids).float()))
 
     count, n = min(JUDGED, chunk_size(policy.observation_space)), n_amounts(policy.action_space)
     own, logged = likeliest(ids := replay.draw(count, rng)), to_tensor(replay.at(ids).actions, policy.device)

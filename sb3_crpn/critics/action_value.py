@@ -28,7 +28,7 @@ from sb3_crpn.policies.building import net_arch_in
 from sb3_crpn.policies.distributions import divergence, has_custom_distribution
 from sb3_crpn.policies.layers import only_flattens
 from sb3_crpn.policies.scaling import ActionUnits
-from sb3_crpn.policies.shapes import has_frames
+from sb3_crpn.policies.shapes import has_frames, n_amounts
 from sb3_crpn.rollouts.batch import Batch, map_obs
 from sb3_crpn.rollouts.rollout import Buffer
 
@@ -173,8 +173,9 @@ class ActionValueCritic(QFit):
         fit_values(actor, obs, values, settings.learning_rate, epochs=1, size=-(-len(values) // 2))
 
         states = sampler.states()
-        width = max(wide_start(replay, self.experience), data.sparsity) * (1 - self.caution)
-        exploring = Exploring(self.experience, self.error**0.5, width, self.noise, states.visits)
+        n_noisy = n_amounts(replay.action_space) * (settings.noise == "auto")
+        start = wide_start(replay, self.experience) * (1 - self.caution) if n_noisy else 0.0
+        exploring = Exploring(self.experience, self.error**0.5, start, self.noise, states.visits)
         imitation = Imitation(states.played, self.imitation, offline) if self.imitation else None
         local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings, imitation)
         return Signal(
@@ -185,6 +186,7 @@ class ActionValueCritic(QFit):
             local,
             SKILLED_UNITS_SHARE**self.prior_skill,
             data.normalization.to_policy(recent_obs),
+            self.noise.bounded(th.zeros(n_noisy), start) if start else None,
         )
 
     @th.no_grad()

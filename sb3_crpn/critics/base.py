@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions.base import LocalModel
@@ -22,7 +23,6 @@ class Data(NamedTuple):
     What an update learns from: a rollout, or else a replay.
 
     :param steps: The new ones, as the policy sees them. The size of the update is measured on them.
-    :param sparsity: From 0 to 1, how little the rewards have said so far
     :param logged: Where nothing was played, the ids of the replay's steps that stand in for new ones
     """
 
@@ -31,7 +31,6 @@ class Data(NamedTuple):
     rollout: Rollout | None = None
     replay: Store | None = None
     hindsight: Hindsight | None = None
-    sparsity: float = 0.0
     logged: np.ndarray | None = None
 
 
@@ -54,6 +53,7 @@ class Signal:
     :param kl_limit: Infinite if alpha is fixed
     :param units_share: Of the move of the policy's statistics, which could undo a policy that was trained elsewhere
     :param recent: Observations from where the policy now plays, for its statistics to keep to
+    :param min_noise: What the noise of each amount is raised to after the step, as a share of half its range
     """
 
     steps: Batch
@@ -63,6 +63,7 @@ class Signal:
     local: LocalModel | None = None
     units_share: float = 1.0
     recent: Any = None
+    min_noise: th.Tensor | None = None
 
 
 class Critic(Protocol):

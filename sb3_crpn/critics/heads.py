@@ -3,6 +3,7 @@ The action-value network's heads: their targets, and the derivative of their los
 
 - ``value``: the lambda-return, standardized, and compressed far from its mean.
 - ``variance``: the logarithm of the variance of that head's error.
+- ``short_value``: the same with a short horizon, which guides the slope of continuous actions.
 - ``state_value``: the state's own value, for where it is not known which actions are legal.
 """
 
@@ -18,6 +19,7 @@ MIN_VARIANCE = 1e-4  # in standardized units
 FLOOR = 0.25  # of the mean variance, so that what the critic has yet to learn is never passed over as noise
 BETA = 0.5  # an error's weight is its variance to the power BETA - 1
 MAX_OFFSET = 0.5  # of the mean error, which is left out of the loss. A larger one comes from a few far returns.
+SHORT_WEIGHT = 3.0  # of that head's loss, beside the value's
 MAX_SURPRISE = 50.0  # a squared error over its predicted variance
 
 
@@ -94,8 +96,8 @@ class Errors(NamedTuple):
 def loss_slopes(outputs: Mapping[str, th.Tensor], examples: Examples, errors: Errors) -> dict[str, th.Tensor]:
     """
     The loss's derivative in each head's outputs. The value's loss is its weighted squared error, less the offset. That of
-    the variance is the Gaussian likelihood's (after Seitzer et al., 2022). Beside the first, the others have the weight that
-    a likelihood would give them.
+    the variance is the Gaussian likelihood's (after Seitzer et al., 2022). It and the state's value have the weight that a
+    likelihood would give them, and the short horizon has the value's weights.
     """
     n_columns, centered = examples.columns.shape[1], errors.each - errors.offset
     unit = (errors.weights * errors.variance).sum() / len(centered)
@@ -103,8 +105,9 @@ def loss_slopes(outputs: Mapping[str, th.Tensor], examples: Examples, errors: Er
     size = (errors.weights * centered.square()).sum().sqrt_().clamp_(min=1)
     of_value = (errors.weights * centered).div_(n_columns * size).expand(-1, n_columns)
     surprise = centered.square().div_(errors.variance).clamp_(max=MAX_SURPRISE)
+    weights = dict(state_value=unit, short_value=SHORT_WEIGHT * errors.weights)
     return dict(
         value=th.zeros_like(outputs["value"]).scatter_(1, examples.columns, of_value),
         variance=(1 - surprise).mul_(unit / 2).mul_(errors.own_variance).div_(errors.variance),
-        **{name: (outputs[name] - targets).mul_(unit) for name, targets in examples.targets.items()},
+        **{name: (outputs[name] - targets).mul_(weights[name]) for name, targets in examples.targets.items()},
     )

@@ -32,13 +32,13 @@ class Seen(NamedTuple):
     """
     What the policy and the critic make of some rows.
 
-    :param values: Of the states, standardized
+    :param values: Of the states, standardized, by the name of each head that has a discount
     :param corrections: The factors of lambda
     """
 
     states: Any
     actions: th.Tensor
-    values: th.Tensor
+    values: dict[str, th.Tensor]
     corrections: th.Tensor
 
 
@@ -52,6 +52,8 @@ class Returns(NamedTuple):
     returns: np.ndarray
     reach: np.ndarray
     state_values: np.ndarray
+    traces: np.ndarray
+    gamma: float
 
 
 class States(NamedTuple):
@@ -75,8 +77,8 @@ class ReplaySampler:
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization = data.normalization
-        #: How many rows count as recent. While rewards are sparse all do, or a prize that was seen once would be forgotten.
-        self.recent = max(RECENT_STEPS, 2 * len(data.steps), int(data.sparsity * (self.replay.end - self.replay.first)))
+        #: How many rows count as recent
+        self.recent = max(RECENT_STEPS, 2 * len(data.steps)) if data.logged is None else self.replay.end - self.replay.first
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -117,14 +119,14 @@ class ReplaySampler:
         values = self.actions.state_values(outputs, distribution, self.rng)
         if masks is not None and (unknown := ~known & (rows.gaps == 0)).any():
             fitted = outputs.heads(self.actions.encode(actions), "state_value")["state_value"][:, 0]
-            values = th.where(self.tensor(unknown), outputs.expanded(fitted), values)
+            values["value"] = th.where(self.tensor(unknown), outputs.expanded(fitted), values["value"])
         return Seen(states, actions, values, self.actions.corrections(distribution, actions))
 
     def state_values(self) -> tuple[PyTorchObs, np.ndarray]:
         """Some states as the policy sees them, and their values in the units of the rewards that it is given."""
         ids = self._draw(self.n_states // 2)
         rows = self._rows(ids, np.full(len(ids), -1))
-        values = self.network.in_reward_units(self._look_at(rows).values) / self.normalization.reward_unit
+        values = self.network.in_reward_units(self._look_at(rows).values["value"]) / self.normalization.reward_unit
         return self.tensor(self.normalization.to_policy(rows.obs)), values
 
     def states(self) -> States:
@@ -162,12 +164,12 @@ class ReplaySampler:
         return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
 
     def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float) -> Returns:
-        values = self.network.in_reward_units(seen.values)
+        values = self.network.in_reward_units(seen.values["value"])
         discounts = gamma * segments.goes_on
         traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
         returns = targets.lambda_returns(segments.rewards, values, discounts, traces)
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
-        return Returns(returns, reach, values)
+        return Returns(returns, reach, values, traces, gamma)
 
     def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
         """In the units that the values have now."""
@@ -182,6 +184,12 @@ class ReplaySampler:
         found = {}
         if "state_value" in network.heads:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
+        if "short_value" in network.heads:
+            recent = segments.ids >= replay.end - self.recent
+            rewards = targets.short_rewards(segments, recent, float(network.values.mean))
+            values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
+            short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
+            found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
         ages = column((aged - segments.ids).clip(min=0) / (replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

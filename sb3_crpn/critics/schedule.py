@@ -10,7 +10,7 @@ WARM_UP_STEPS = 2048
 MATURE_STEPS = 2**16  # beyond this new data changes the critic little, so steps shrink
 CLEAR_SHARE = 0.5  # of new returns' variance, explained
 MIN_SIGNAL = 0.1
-WIDE_STEPS = 4096  # beyond these, the wide noise of the start fades
+WIDE_STEPS = 2048  # beyond these, the wide noise of the start fades
 
 
 class Schedule(NamedTuple):
@@ -42,8 +42,8 @@ class Schedule(NamedTuple):
 
 def wide_start(replay: Store, experience: int) -> float:
     """
-    From 0 to 1, how wide the noise should be. It starts wide where a step leaves no trace in the state: it does no harm
-    there, and finds the higher of two peaks.
+    From 0 to 1, how wide the noise should be. It starts wide where a step leaves no trace in the state, since it does no
+    harm there. Values are averaged over it, so that the higher of two peaks wins.
     """
-    early = min(WIDE_STEPS / max(experience, 1), 1.0) ** 4
+    early = min(WIDE_STEPS / max(experience, 1), 1.0) ** 2
     return early * (1 - persistence(replay)) if early > 0.02 else 0.0

@@ -10,6 +10,7 @@ from sb3_crpn.critics.base import Data, Signal
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.rollouts.batch import Batch
+from sb3_crpn.solvers import AUTO_DENSE_SIZE
 from sb3_crpn.solvers.model import Operator
 
 
@@ -29,10 +30,15 @@ class Damping(NamedTuple):
 
 
 class Accuracy(NamedTuple):
-    """How well it is worth solving the model, for the solver "auto"."""
+    """
+    How well it is worth solving the model, for the solver "auto".
+
+    :param dense_size: The most parameters for which an exact solve is worth its products
+    """
 
     tolerance: float
     max_products: int
+    dense_size: int = AUTO_DENSE_SIZE
 
 
 @dataclass(frozen=True)

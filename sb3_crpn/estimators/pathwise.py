@@ -18,7 +18,8 @@ from sb3_crpn.policies.actor import Actor
 
 DAMPING = Damping(overall=0.03, outputs=0.05, inputs=0.003)
 PROBE_EVERY = 8  # with shrink_hessian: its trust changes slowly, and measuring it costs as much as a solve
-ACCURACY = Accuracy(tolerance=0.1, max_products=2)  # its products pass through the critic, which is no more exact than this
+# Its products pass through the critic, which is no more exact than this
+ACCURACY = Accuracy(tolerance=0.1, max_products=2, dense_size=0)
 
 
 def estimate(actor: Actor, signal: Signal, data: Data, settings: Settings) -> Estimate:

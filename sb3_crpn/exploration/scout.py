@@ -45,10 +45,7 @@ class Scout:
         return actor.plus(self.theta - actor.vector())
 
     def update(self, data: Data, actor: Actor, settings: Settings) -> None:
-        data, settings = (
-            data._replace(hindsight=None, sparsity=0.0),
-            replace(settings, hessian=None, solver="auto", epsilon=None),
-        )
+        data, settings = data._replace(hindsight=None), replace(settings, hessian=None, solver="auto", epsilon=None)
         sampler = ReplaySampler(data, self._values.network, self._actions, actor, settings.rng)
         sample = sampler.replay.observations(sampler.replay.draw(sampler.n_states, settings.rng))
         if settings.normalize_observations or sampler.network.extractor is None:

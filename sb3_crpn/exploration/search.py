@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Data
@@ -12,18 +13,21 @@ from sb3_crpn.exploration.evidence import evidence_per_step
 from sb3_crpn.exploration.scout import Scout
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.policies.actor import Actor
+from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.replay.persistence import persistence
 from sb3_crpn.rollouts.batch import map_obs, to_tensor
 from sb3_crpn.rollouts.noise import Holding
 
-MAX_SHARE = 0.5  # of the steps
+SCOUT_SHARE = 0.3  # of the steps
 ENOUGH_EVIDENCE = 2500.0
-ANY_STEP, EARLY_END = 1 / 64, 5.0  # what each counts for as evidence
+ANY_STEP, EARLY_END = 1 / 64, 10.0  # what each counts for as evidence
 JUDGED_STEPS = 512
-FIRST_TURN = 256  # steps that the scout is owed before it plays
+FIRST_TURN = 128  # steps that the scout is owed before it plays
 TURN = 200  # steps of each environment
+HELD_SHARE = 0.8  # of the steps, the scout's included
 MAX_HOLD = 64  # steps
+HELD_SIZE = 1.5  # of half the action range
 
 
 @dataclass
@@ -50,13 +54,19 @@ class Search(Part):
 
     @property
     def share(self) -> float:
-        """Of the steps, those that the scout is to play."""
-        return MAX_SHARE * self.weight
+        """Of the steps, those that the scout plays or in which a draw is held."""
+        return 1 - (1 - SCOUT_SHARE * self.weight) * (1 - self._held_share)
 
     @property
-    def holding(self) -> Holding:
-        """Independent draws of the noise cancel out, so all environments would take one path."""
-        return Holding(self.weight, MAX_HOLD)
+    def _held_share(self) -> float:
+        """It fades sooner than the scout's, since chance finds only what is near."""
+        return HELD_SHARE * self.weight**3
+
+    def holding(self, policy: ActorCriticPolicy, settings: Settings) -> Holding:
+        """Independent draws of the noise cancel out, and so lead nowhere. A noise that the user has set is not exceeded."""
+        free = scaling_of(policy).has_gaussian_head and settings.noise == "auto" and not settings.keeps_noise
+        size = HELD_SIZE * ActionUnits.of(policy).radius.cpu().numpy() if free else None
+        return Holding(self._held_share, MAX_HOLD, size)
 
     def fitting(self, actor: Actor) -> Scout | None:
         """The scout, unless parameters have been frozen or thawed since it was made."""
@@ -76,7 +86,7 @@ class Search(Part):
             return
         self.weight = (1 - self.evidence / ENOUGH_EVIDENCE) * persistence(data.replay) * (1 - critic.caution)
         scouted = len(data.steps) * bool(self.playing(actor))
-        self.owed += self.share * len(data.steps) - scouted
+        self.owed += SCOUT_SHARE * self.weight * len(data.steps) - scouted
         self.turn = max(self.turn - scouted, 0) or TURN * n_envs * (self.owed >= FIRST_TURN)
         if self.turn:
             self.scout = self.fitting(actor) or Scout(actor, critic)

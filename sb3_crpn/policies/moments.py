@@ -172,7 +172,9 @@ class Standardizers(nn.ModuleList):
                 found.append(th.tensor([[1.0], [0.0]], device=device).expand(2, flat_size(part_space)))
                 continue
             each.move(old := each.units(), share)
-            each.restore(Units(each.shift, each.scale.minimum(old.scale), old.clip))
+            # Counted in the old, narrower units, the whole shift would leave the layer with a huge bias
+            shift = old.shift.lerp(each.shift, (old.scale / each.scale).clamp(max=1))
+            each.restore(Units(shift, each.scale.minimum(old.scale), old.clip))
             found.append((th.stack([each.scale, each.shift - old.shift]) / old.scale).flatten(1))
         return Narrowing(*th.cat(found, 1))
 

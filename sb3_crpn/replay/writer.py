@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from sb3_crpn.replay.buffer import Replay
+from sb3_crpn.replay.checks import clipped
 from sb3_crpn.replay.store import Steps
 from sb3_crpn.rollouts.batch import map_obs
 from sb3_crpn.rollouts.guards import is_finite
@@ -59,9 +59,8 @@ class Writer:
         return last if is_finite(last) else before
 
     def _write(self) -> None:
-        steps, self._waiting, space = Steps.stack(self._waiting), [], self.replay.action_space
-        actions = steps.actions.clip(space.low, space.high) if isinstance(space, spaces.Box) else steps.actions
-        steps = steps._replace(actions=actions.reshape(*steps.ended.shape, -1))
+        steps, self._waiting = Steps.stack(self._waiting), []
+        steps = steps._replace(actions=clipped(self.replay.action_space, steps.actions.reshape(*steps.ended.shape, -1)))
         self._ids.extend(self.replay.record(steps, self._in_mid_episode, played=True))
 
     def flush(self, buffer_rewards: np.ndarray) -> None:

@@ -120,7 +120,7 @@ def is_plain_mlp(policy: ActorCriticPolicy) -> bool:
 
 
 def _gaussian(mean: np.ndarray, std: np.ndarray, log_peak: np.ndarray, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
-    draws = noise.normal(mean.shape)
+    draws = noise.normal(mean.shape, std)
     return mean + std * draws, log_peak - np.add.reduce(draws * draws, axis=1) / 2
 
 

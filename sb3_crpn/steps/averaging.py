@@ -3,7 +3,6 @@ The policy as a moving average of the steps' results, in which much of the jitte
 Rollouts are played with the last result, so that the critic learns of each step's mistakes at once.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,19 +11,15 @@ from torch import nn
 
 from sb3_crpn.parts import Part, Settings, stored_or
 from sb3_crpn.policies.actor import Actor
-from sb3_crpn.rollouts.batch import Batch
-from sb3_crpn.steps.divergence import KLMeter
 
 # The newest result's share is at least a power of this over their number, since early results are soon out of date
 EARLY_UPDATES, EARLY_POWER = 6, 0.8
-MAX_TRIES = 6
 
 
 class Average(NamedTuple):
-    """The average so far, a meter of the divergence from it, and the next result's share in it."""
+    """The average so far, and the next result's share in it."""
 
     parameters: th.Tensor
-    meter: KLMeter
     share: float
 
 
@@ -60,26 +55,18 @@ class Averaging(Part):
         """Those of the last result."""
         return actor.plus(self._lead(actor))
 
-    def move_to_latest(self, actor: Actor, steps: Batch, settings: Settings) -> Average | None:
+    def move_to_latest(self, actor: Actor, settings: Settings) -> Average | None:
         """Put the policy at the last result. None means that this update's result is to stand as it is."""
         share, lead = self._share(settings), self._lead(actor)
         self.lead, self.anchor, self.count = None, None, self.count + 1
         if share >= 1:
             return None
-        average = Average(actor.vector(), KLMeter(actor, steps), share)
+        average = Average(actor.vector(), share)
         actor.move(lead)
         return average
 
-    def move_to_average(self, actor: Actor, average: Average, limit: float) -> float:
-        """From the step's result to the new average. Gives its divergence from the old one."""
-        start, meter, share = average
-        whole = actor.vector() - start
-        actor.move(-whole)
-        # A limit that has fallen, as when the replay is lost, shortens a lead that was gained under the old one
-        for _ in range(MAX_TRIES):
-            if (kl := meter.after(share * whole)) < limit:
-                actor.move(share * whole)
-                self.lead, self.anchor = (1 - share) * whole, actor.vector()
-                return kl
-            whole *= max(0.8 * math.sqrt(limit / kl), 0.01)
-        return meter.so_far()
+    def move_to_average(self, actor: Actor, average: Average) -> None:
+        """From the step's result to the new average."""
+        self.lead = (1 - average.share) * (actor.vector() - average.parameters)
+        actor.move(-self.lead)
+        self.anchor = actor.vector()

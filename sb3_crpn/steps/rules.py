@@ -11,7 +11,6 @@ import torch as th
 from sb3_crpn.estimators.base import Accuracy
 from sb3_crpn.parts import Part, Settings
 from sb3_crpn.solvers import (
-    AUTO_DENSE_SIZE,
     CubicModel,
     CubicSolution,
     CubicSolver,
@@ -98,7 +97,7 @@ class CubicRule(Part):
         return proposal
 
     def _solver(self, model: CubicModel, accuracy: Accuracy, settings: Settings) -> CubicSolver:
-        large = settings.solver == "auto" and len(model.gradient) > AUTO_DENSE_SIZE
+        large = settings.solver == "auto" and len(model.gradient) > accuracy.dense_size
         return _lanczos(accuracy, settings) if large else get_solver(settings.solver)
 
     def _solve(

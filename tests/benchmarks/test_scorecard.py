@@ -15,7 +15,7 @@ def test_the_report_pairs_draws_and_reads_only_the_wanted_learner():
     found += records(enumerate([0.0] * 3), variant="default", learner="other")
     found += records([(2, 0.5), (0, 0.9)], variant="default", commit="abc")
     lines = scorecard.report(found, dict(plant=scorecard.cases("plant", 0, 3, 1)), ["default", "default@abc"]).splitlines()
-    assert lines[2] == "| plant | default | 0.60 | 2 of 3 | 1 | 0.00 (plant 1) | 1.00 |  |"
+    assert lines[2] == "| plant | default | 0.60 | 2 of 3 | 1 | 0 | 0.00 (plant 1) | 1.00 |  |"
     assert lines[3].endswith("| -0.200 ± 0.100 |")
 
 

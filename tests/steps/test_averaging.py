@@ -6,13 +6,13 @@ import torch as th
 
 from sb3_crpn import ACRPN, CRPN
 from sb3_crpn.steps.units import Move
-from tests.helpers import Hook, Toy, actor_of, actor_vector, logged, steps_of
+from tests.helpers import Hook, Toy, actor_of, actor_vector, steps_of
 
 SMALL = dict(n_steps=16, n_critic_updates=1, hessian=None, normalize_observations=False, seed=0)
 
 
 def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(monkeypatch):
-    model = CRPN("LinearPolicy", Toy(), averaging=0.5, target_kl=None, **SMALL)  # a limit could shorten the lead
+    model = CRPN("LinearPolicy", Toy(), averaging=0.5, target_kl=None, **SMALL)
     take, starts, results = Move.take, [], []
 
     def watched(*args):
@@ -28,21 +28,6 @@ def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(m
         average = average.lerp(result, min(max(0.5, (6 / count) ** 0.8), 1))
     assert th.allclose(th.stack(starts[1:]), th.stack(results[:-1]), atol=1e-6)
     assert th.allclose(actor_vector(model), average, atol=1e-6) and not th.allclose(average, results[-1], atol=1e-3)
-
-
-def test_a_fallen_limit_holds_for_the_average():
-    model, states, policies = CRPN("LinearPolicy", Toy(), critic="value", averaging=0.5, **SMALL), [], []
-
-    def remember(_):
-        states.append(th.tensor(model.rollout_buffer.observations[:, 0]))
-        policies.append((model.policy.action_net.weight.detach().clone(), model.policy.log_std.detach().exp()))
-
-    model.learn(16 * 12)
-    model.target_kl = 1e-5
-    log, _ = logged(model, 32, callback=Hook(rollout_end=remember), reset_num_timesteps=False)
-    old, new = (th.distributions.Normal(states[0].double() @ weight.double().T, std.double()) for weight, std in policies)
-    assert log["train/approx_kl"] == pytest.approx(th.distributions.kl_divergence(old, new).sum(1).mean().item(), rel=0.02)
-    assert 0 < log["train/approx_kl"] < 1e-5
 
 
 @pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ELU], ids=["numpy", "torch"])
