@@ -315,3 +315,16 @@ class Hook(BaseCallback):
 
     def _on_rollout_end(self):
         self.rollout_end(self)
+
+
+class Given:
+    """A critic of continuous actions whose heads are all ``q``."""
+
+    def __init__(self, q):
+        self.q = q
+
+    def __call__(self, actions):
+        return self.q(actions)[:, None]
+
+    def heads(self, actions, *names):
+        return dict.fromkeys(names, self(actions))

@@ -59,7 +59,7 @@ def test_a_trifle_leaves_the_search_working(trifle, terminates, few_states):
 
 
 @pytest.mark.parametrize("env", [Plant(0), Plant(1), "CartPole-v1", Toy()], ids=["plant", "plant", "falls", "no trace"])
-def test_the_scout_hardly_plays_where_it_is_not_needed(env, few_states):
+def test_the_search_hardly_plays_where_it_is_not_needed(env, few_states):
     logs = logged(CRPN("MlpPolicy", env, n_critic_updates=2, hessian=None, seed=0), 2048)
     assert sum(log["train/search_share"] for log in logs) < (1 if env != "CartPole-v1" else 3.5)
 
@@ -121,8 +121,9 @@ def test_where_nothing_pays_the_scout_roams_and_the_policy_and_its_values_stay_a
 
 
 def test_callbacks_see_the_policy_while_the_scout_plays(few_states):
-    model = CRPN("MlpPolicy", Corridor(TRIFLES["nothing"]), n_critic_updates=8, seed=0).learn(768)
-    assert model._parts.search.turn
+    model = CRPN("MlpPolicy", Corridor(TRIFLES["nothing"]), n_critic_updates=8, seed=0).learn(256)
+    while not model._parts.search.turn:
+        assert model.learn(256, reset_num_timesteps=False).num_timesteps < 2048
     before, seen = actor_vector(model), []
     model.learn(256, Hook(lambda _: seen.append(th.equal(actor_vector(model), before))), reset_num_timesteps=False)
     assert all(seen) and not th.equal(model._parts.search.scout.theta, before)

@@ -29,8 +29,8 @@ def noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:
 
 @th.no_grad()
 def widen_noise(policy: ActorCriticPolicy, least: th.Tensor) -> None:
-    """To at least these shares of half the range, unless the user has frozen it."""
-    if policy.log_std.requires_grad:
+    """To at least these shares of half the range, unless it depends on the state or the user has frozen it."""
+    if scaling_of(policy).has_gaussian_head and policy.log_std.requires_grad:
         policy.log_std.clamp_(min=(least.to(policy.log_std) * ActionUnits.of(policy).radius).log())
 
 

@@ -23,6 +23,7 @@ SCOUT_SHARE = 0.3  # of the steps
 ENOUGH_EVIDENCE = 2500.0
 ANY_STEP, EARLY_END = 1 / 64, 10.0  # what each counts for as evidence
 JUDGED_STEPS = 512
+LOOK_AHEAD = 4096  # steps, to which the first evidence is extrapolated
 FIRST_TURN = 128  # steps that the scout is owed before it plays
 TURN = 200  # steps of each environment
 HELD_SHARE = 0.8  # of the steps, the scout's included
@@ -84,7 +85,9 @@ class Search(Part):
         if self.evidence >= ENOUGH_EVIDENCE:
             self.weight, self.turn, self.scout = 0.0, 0, None
             return
-        self.weight = (1 - self.evidence / ENOUGH_EVIDENCE) * persistence(data.replay) * (1 - critic.caution)
+        # Or a task whose rewards are about to end the search would first be thrown about
+        expected = self.evidence * max(LOOK_AHEAD / critic.experience, 1.0)
+        self.weight = max(1 - expected / ENOUGH_EVIDENCE, 0.0) * persistence(data.replay) * (1 - critic.caution)
         scouted = len(data.steps) * bool(self.playing(actor))
         self.owed += SCOUT_SHARE * self.weight * len(data.steps) - scouted
         self.turn = max(self.turn - scouted, 0) or TURN * n_envs * (self.owed >= FIRST_TURN)

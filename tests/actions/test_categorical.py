@@ -66,7 +66,7 @@ def setting(space, mask, values, count):
     steps = Batch(th.ones(count, 1), played.squeeze(1), np.ones(count, bool), np.zeros(count), masks)
     distribution = actor.distribution(steps.obs, steps.actions, steps.masks)
     signal = Signal(steps, 1.0, local=actions.local_model(critic, distribution, Exploring(1, 0, 0, None), now))
-    state_values = actions.state_values(critic, distribution, now.rng).detach()
+    state_values = actions.state_values(critic, distribution, now.rng)["value"].detach()
     return (
         pathwise.estimate(actor, signal, None, now),
         state_values,

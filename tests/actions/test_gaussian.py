@@ -2,15 +2,16 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 
 from sb3_crpn import CRPN
 from sb3_crpn.actions.base import Exploring
-from sb3_crpn.actions.gaussian import GaussianActions
+from sb3_crpn.actions.gaussian import GaussianActions, turned_towards
 from sb3_crpn.actions.noise import MAX_NOISE, NewtonNoise
-from tests.helpers import Toy, actor_of, bandits, logged
+from tests.helpers import Given, Toy, act, actor_of, bandits, logged
 
 
 def noise_target(q, error=0.0, **settings):
@@ -18,7 +19,7 @@ def noise_target(q, error=0.0, **settings):
     model = CRPN("LinearPolicy", Toy(), noise=0.1, seed=0, device="cpu", **settings)
     actions, normal = GaussianActions(model.policy), actor_of(model).distribution(th.zeros(20_000, 4), None)
     exploring = Exploring(1, error, 0.0, NewtonNoise())
-    actions.local_model(lambda a: q(a)[:, None], normal, exploring, model._settings())
+    actions.local_model(Given(q), normal, exploring, model._settings())
     return exploring.noise.target(th.full((2,), 0.1), 0.0, model.hessian is not None).tolist()
 
 

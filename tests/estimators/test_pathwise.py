@@ -14,7 +14,7 @@ from sb3_crpn.actions.base import Exploring
 from sb3_crpn.actions.noise import NewtonNoise
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import pathwise
-from tests.helpers import Toy, dense, logged, sampler_of
+from tests.helpers import Given, Toy, dense, logged, sampler_of
 
 A, B, GAMMA = np.array([[0.9, 0.2], [0.0, 0.8]]), np.array([[0.0], [0.5]]), 0.8
 
@@ -42,7 +42,7 @@ def estimate_of(model, q=None):
         sampler.states(),
         SimpleNamespace(bounded=NewtonNoise().bounded, observe=lambda *_: None, target=lambda std, *_: 0 * std + 0.25),
     )
-    outputs = states.outputs if q is None else lambda actions: q(states.steps.obs, actions)[:, None]
+    outputs = states.outputs if q is None else Given(lambda actions: q(states.steps.obs, actions))
     signal = Signal(
         states.steps, 1.0, local=sampler.actions.local_model(outputs, states.distribution, Exploring(1, 0, 0, noise), now)
     )

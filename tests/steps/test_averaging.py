@@ -12,7 +12,7 @@ SMALL = dict(n_steps=16, n_critic_updates=1, hessian=None, normalize_observation
 
 
 def test_each_step_starts_from_the_last_result_and_the_policy_is_their_average(monkeypatch):
-    model = CRPN("LinearPolicy", Toy(), averaging=0.5, target_kl=None, **SMALL)
+    model = CRPN("LinearPolicy", Toy(), averaging=0.5, target_kl=None, noise=0.1, **SMALL)
     take, starts, results = Move.take, [], []
 
     def watched(*args):
