@@ -111,9 +111,7 @@ def paired_difference(runs: list[Record], references: list[Record]) -> str:
 def report(records: list[Record], wanted: dict[str, list[Record]], names: list[str]) -> str:
     """``wanted`` has each group's cases, and ``names`` the variants."""
     records = [record | dict(commit=record.get("commit", "").rstrip("+")) for record in records]
-    rows = [
-        ["Group", "Variant", "Mean", "Solved", "No better than idle", "False alarms", "Worst", "ms a step", "Difference"]
-    ]
+    rows = [["Group", "Variant", "Mean", "Solved", "No better than idle", "False alarms", "Worst", "ms a step", "Difference"]]
     drawn = [case for group in wanted if group in FAMILIES for case in wanted[group]]
     for group, own in (wanted | ({"All drawn": drawn} if len(wanted.keys() & FAMILIES) > 1 else {})).items():
         runs = [[run for case in own for run in select(records, **case, **marks_of(name))[:1]] for name in names]

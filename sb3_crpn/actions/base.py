@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions.noise import NewtonNoise
-from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.parts import Settings
 
 #: Values are those of the policy with this share of its noise, Gaussian or Gumbel, since the one that is deployed has none
 TEMPERATURE = 0.3
@@ -45,14 +45,12 @@ class Exploring(NamedTuple):
     :param experience: The steps that the critic has been shown
     :param error: The critic's standardized error on new steps, as a deviation
     :param width: From 0 to 1, how wide the noise is to be at least, and over how much of it values are averaged
-    :param visits: Gives (n, logits): how often each value has been chosen in each state
     """
 
     experience: int
     error: float
     width: float
     noise: NewtonNoise
-    visits: Callable[[], th.Tensor] | None = None
 
 
 class Imitation(NamedTuple):
@@ -98,10 +96,6 @@ class ActionModel(Protocol):
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
         """Whether the policy's actions and distribution are of this kind."""
-
-    @staticmethod
-    def recipe(policy: ActorCriticPolicy) -> Recipe:
-        """Its share of the critic's."""
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         """The replay's actions as the network's inputs, (n, n_inputs)."""

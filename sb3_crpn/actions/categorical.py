@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
 from sb3_crpn.actions.choices import Choices
-from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.distributions import FORBIDDEN
 from sb3_crpn.policies.shapes import choice_sizes
 
@@ -43,10 +43,6 @@ class CategoricalActions:
     def serves(policy: ActorCriticPolicy) -> bool:
         names = "CategoricalDistribution", "BernoulliDistribution"  # SB3's and sb3-contrib's
         return type(policy.action_dist).__name__.endswith(names)
-
-    @staticmethod
-    def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return Recipe("action_value", dict(target_kl=0.2, averaging=0.98, gae_lambda=0.95))
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.choices.one_hot(actions.long()) if self.joint else actions[:, :0].float()
@@ -97,11 +93,6 @@ class CategoricalActions:
         # So it is held near the policy as far as they disagree, which leaves its fixed point where it was.
         scatter = float((uniform * choices.centered(tables - values, uniform) ** 2).sum(2).mean()) / n_choices
         losses, anchor = self._losses(values, uniform > 0), ANCHOR * scatter**0.5
-        # What a value loses elsewhere must not keep it from being tried in a state that recurs
-        if exploring.visits is not None:
-            visits = exploring.visits()
-            missed_turns = (choices.total(visits) - 1).clamp(min=0) * uniform * (visits == 0)
-            losses = losses / (1 + missed_turns**2)
         share = max(FIRST_REGRET * min(FIRST_STEPS / max(exploring.experience, 1), 1.0), LAST_REGRET)
         regret = (min(len(choices.owners) / n_choices, MAX_TRIED) * share + settings.ent_coef) / n_choices
         wanted, level = inverse_gap(choices, losses, regret * uniform + anchor * probs)

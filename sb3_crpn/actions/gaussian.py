@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions import noise
 from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
-from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import amounts_of
 
@@ -42,10 +42,6 @@ class GaussianActions:
     @classmethod
     def serves(cls, policy: ActorCriticPolicy) -> bool:
         return cls.is_bounded(policy) and type(policy.action_dist) is DiagGaussianDistribution and not policy.squash_output
-
-    @staticmethod
-    def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return Recipe("action_value", dict(target_kl=1.0, averaging=0.98, gae_lambda=0.8), initial_noise=noise.INITIAL_NOISE)
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         return self.units.clipped(actions)

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
 from sb3_crpn.actions.categorical import N_DRAWS, CategoricalActions, log_probs_of
 from sb3_crpn.actions.gaussian import GaussianActions
-from sb3_crpn.parts import Recipe, Settings
+from sb3_crpn.parts import Settings
 from sb3_crpn.policies.distributions import MixedDistribution
 
 
@@ -38,10 +38,6 @@ class MixedActions:
     @staticmethod
     def serves(policy: ActorCriticPolicy) -> bool:
         return isinstance(policy.action_dist, MixedDistribution) and GaussianActions.is_bounded(policy)
-
-    @staticmethod
-    def recipe(policy: ActorCriticPolicy) -> Recipe:
-        return GaussianActions.recipe(policy)
 
     def encode(self, actions: th.Tensor) -> th.Tensor:
         amounts, picks = actions.tensor_split([self.n_amounts], 1)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass, field, replace
+from dataclasses import InitVar, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.actions.base import ActionModel, Exploring, Imitation
-from sb3_crpn.actions.noise import NewtonNoise
+from sb3_crpn.actions.noise import INITIAL_NOISE, NewtonNoise
 from sb3_crpn.critics.base import CriticReport, Data, Signal
 from sb3_crpn.critics.outliers import RewardLimit
 from sb3_crpn.critics.q_fit import Lesson, QFit
@@ -34,7 +34,6 @@ from sb3_crpn.rollouts.rollout import Buffer
 
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
-SKILLED_UNITS_SHARE = 1e-6  # of the move of the policy's statistics, under full prior skill
 IMITATED_STEPS = 16_384  # played, over which the pull fades, unless the logs are shorter
 FOCUS_EPISODES = 8  # the fewest that show where the policy now plays
 
@@ -99,14 +98,15 @@ class ActionValueCritic(QFit):
 
     @staticmethod
     def recipe(policy: ActorCriticPolicy, settings: dict[str, Any]) -> Recipe:
-        name, model = next((name, model) for name, model in ACTION_MODELS.items() if model.serves(policy))
+        name = next(name for name, model in ACTION_MODELS.items() if model.serves(policy))
         net_arch = net_arch_in(settings["policy_kwargs"])
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False, shrink_hessian=False)
         work = FRAME_WORK if has_frames(policy.observation_space) else WORK
-        return replace(
-            (own := model.recipe(policy)),
-            defaults=defaults | dict(momentum=0.0, **work, **own.defaults),
+        return Recipe(
+            "action_value",
+            defaults=defaults | dict(gae_lambda=0.9, target_kl=1.0, averaging=0.98, momentum=0.0, **work),
+            initial_noise=INITIAL_NOISE,
             batch_steps=256,
             min_steps=8,
             action_model=name,
@@ -175,7 +175,7 @@ class ActionValueCritic(QFit):
         states = sampler.states()
         n_noisy = n_amounts(replay.action_space) * (settings.noise == "auto")
         start = wide_start(replay, self.experience) * (1 - self.caution) if n_noisy else 0.0
-        exploring = Exploring(self.experience, self.error**0.5, start, self.noise, states.visits)
+        exploring = Exploring(self.experience, self.error**0.5, start, self.noise)
         imitation = Imitation(states.played, self.imitation, offline) if self.imitation else None
         local = sampler.actions.local_model(states.outputs, states.distribution, exploring, settings, imitation)
         return Signal(
@@ -184,7 +184,6 @@ class ActionValueCritic(QFit):
             (settings.target_kl or math.inf) * schedule.kl_share,
             CriticReport(schedule.learning_rate, loss, 1 - self.error),
             local,
-            SKILLED_UNITS_SHARE**self.prior_skill,
             data.normalization.to_policy(recent_obs),
             self.noise.bounded(th.zeros(n_noisy), start) if start else None,
         )

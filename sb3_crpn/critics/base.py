@@ -51,7 +51,6 @@ class Signal:
     :param steps: Where the policy is to be differentiated, with a weight for each step unless there is a ``local`` model
     :param spread: The advantages' standard deviation, or 0 where it says nothing about how far the task is solved
     :param kl_limit: Infinite if alpha is fixed
-    :param units_share: Of the move of the policy's statistics, which could undo a policy that was trained elsewhere
     :param recent: Observations from where the policy now plays, for its statistics to keep to
     :param min_noise: What the noise of each amount is raised to after the step, as a share of half its range
     """
@@ -61,7 +60,6 @@ class Signal:
     kl_limit: float = math.inf
     report: CriticReport | None = None
     local: LocalModel | None = None
-    units_share: float = 1.0
     recent: Any = None
     min_noise: th.Tensor | None = None
 

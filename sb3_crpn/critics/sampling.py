@@ -1,6 +1,5 @@
 """Drawing from the replay, and asking the policy and the critic what they make of those steps now."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,6 @@ from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import as_masks, choice_sizes, flat_size
 from sb3_crpn.replay.ring import Rows
 from sb3_crpn.replay.store import Segments
-from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
 
 SEGMENT = 16  # steps that one return may look ahead
@@ -67,7 +65,6 @@ class States(NamedTuple):
     distribution: Any
     outputs: Outputs
     played: th.Tensor
-    visits: Callable[[], th.Tensor]
 
 
 class ReplaySampler:
@@ -142,12 +139,8 @@ class ReplaySampler:
         distribution = self._distribution(obs, self.tensor(rows.actions).float(), masks)
         with th.no_grad():
             drawn = self.actions.draw(distribution, self.rng)
-
-        def visits() -> th.Tensor:
-            return self.tensor(choice_counts(self.replay, ids) * (goals < 0)[:, None]).float()
-
         steps = Batch(obs, drawn, np.ones(len(ids), dtype=bool), np.zeros(len(ids)), masks)
-        return States(steps, distribution, self.network.at(states), self.tensor(rows.actions).float(), visits)
+        return States(steps, distribution, self.network.at(states), self.tensor(rows.actions).float())
 
     def segments(self, count: int) -> Segments:
         """Of about ``count`` steps in all."""
@@ -190,6 +183,10 @@ class ReplaySampler:
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column((aged - segments.ids).clip(min=0) / (replay.end - replay.first))
+        ages = column(_ages(segments.ids, aged, replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)
+
+
+def _ages(ids: np.ndarray, youngest: int, n_rows: int) -> np.ndarray:
+    return (youngest - ids).clip(min=0) / n_rows

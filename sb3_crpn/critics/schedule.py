@@ -45,5 +45,4 @@ def wide_start(replay: Store, experience: int) -> float:
     From 0 to 1, how wide the noise should be. It starts wide where a step leaves no trace in the state, since it does no
     harm there. Values are averaged over it, so that the higher of two peaks wins.
     """
-    early = min(WIDE_STEPS / max(experience, 1), 1.0) ** 2
-    return early * (1 - persistence(replay)) if early > 0.02 else 0.0
+    return min(WIDE_STEPS / max(experience, 1), 1.0) ** 2 * (1 - persistence(replay))

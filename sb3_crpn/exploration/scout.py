@@ -55,7 +55,7 @@ class Scout:
         with actor.moved(self.theta - actor.vector()):
             self._values.fit(sampler, Lesson(partial(_rewards, sampler), *learning, sampler.replay.end, recent=0, aged=0))
             states = sampler.states()
-            exploring = Exploring(sampler.replay.size(), 0.0, 1.0, self._noise, states.visits)
+            exploring = Exploring(sampler.replay.size(), 0.0, 1.0, self._noise)
             local = self._actions.local_model(states.outputs, states.distribution, exploring, settings)
             estimate = pathwise.estimate(actor, Signal(states.steps, 0.0, local=local), data, settings)
             coordinates = FisherNorm().coordinates(actor, estimate, settings)

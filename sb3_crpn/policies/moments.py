@@ -161,7 +161,7 @@ class Standardizers(nn.ModuleList):
         for standardizer, samples in self._samples(recent):
             standardizer.focus(samples.float())
 
-    def narrow(self, space: spaces.Space, share: float = 1.0) -> Narrowing:
+    def narrow(self, space: spaces.Space) -> Narrowing:
         """
         The part of a ``move`` that the next layer is to absorb: all but a wider scale. Absorbed, that would leave weights
         that were fitted to a nearly still system to saturate once it moves.
@@ -171,7 +171,7 @@ class Standardizers(nn.ModuleList):
             if (each := standardizers.get(key)) is None:
                 found.append(th.tensor([[1.0], [0.0]], device=device).expand(2, flat_size(part_space)))
                 continue
-            each.move(old := each.units(), share)
+            each.move(old := each.units(), 1.0)
             # Counted in the old, narrower units, the whole shift would leave the layer with a huge bias
             shift = old.shift.lerp(each.shift, (old.scale / each.scale).clamp(max=1))
             each.restore(Units(shift, each.scale.minimum(old.scale), old.clip))

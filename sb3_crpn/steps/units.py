@@ -48,28 +48,28 @@ class Move:
             narrowing.absorb(pieces[layer.weight].view_as(layer.weight), pieces[layer.bias])
         return theta
 
-    def _focus(self, recent: Any, share: float) -> None:
+    def _focus(self, recent: Any) -> None:
         """Unless the first layer absorbs it, a move of the units drags the policy along, and can undo the step."""
         standardizers = scaling_of(self.actor.policy).observations
         standardizers.focus(recent)
         if (layer := _first_layer(self.actor)) is not None:
-            self._narrowed = layer, standardizers.narrow(self.actor.policy.observation_space, share)
+            self._narrowed = layer, standardizers.narrow(self.actor.policy.observation_space)
             self._narrowed[1].absorb(layer.weight.data, layer.bias.data)
 
-    def take(self, step: th.Tensor, kl: float, limit: float, units_share: float = 1.0, recent: Any = None) -> float:
+    def take(self, step: th.Tensor, kl: float, limit: float, recent: Any = None) -> float:
         """Apply ``step``, which alone would give the divergence ``kl``. The result is the divergence of the whole update."""
         floor = noise_floor(self.actor.policy) if limit < math.inf else None
         self.actor.move(step)
         if floor is not None and (self.actor.policy.log_std < floor).any():
             self.actor.policy.log_std.data.clamp_(min=floor)
             kl = self.meter.so_far()
-        if not units_share or not self._follows:
+        if not self._follows:
             return kl
         if recent is not None:
-            self._focus(recent, units_share)
+            self._focus(recent)
         if limit < math.inf:
-            return _follow(self.actor.policy, self.meter, kl, limit, units_share)
-        _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL, units_share)
+            return _follow(self.actor.policy, self.meter, kl, limit)
+        _follow(self.actor.policy, KLMeter(self.actor, self.steps), 0.0, UNITS_KL)
         return self.meter.so_far()
 
 
@@ -94,15 +94,15 @@ def _observe(policy: ActorCriticPolicy, steps: Batch) -> bool:
     return first
 
 
-def _follow(policy: ActorCriticPolicy, meter: KLMeter, spent: float, limit: float, share: float = 1.0) -> float:
+def _follow(policy: ActorCriticPolicy, meter: KLMeter, spent: float, limit: float) -> float:
     """
-    Move the units in force ``share`` of the way to the statistics, or as far as ``limit`` allows. An untrained policy
+    Move the units in force to the statistics, or as far as ``limit`` allows. An untrained policy
     hardly depends on its input, so it takes the whole move at once; a cloned one takes many updates over it.
 
     :param spent: The meter's reading before the move. The result is its reading after.
     """
     standardizers = scaling_of(policy).observations.by_key().values()
-    starts = [standardizer.units() for standardizer in standardizers]
+    starts, share = [standardizer.units() for standardizer in standardizers], 1.0
     for _ in range(MAX_TRIES):
         for standardizer, start in zip(standardizers, starts, strict=True):
             standardizer.move(start, share)

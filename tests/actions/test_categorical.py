@@ -17,7 +17,6 @@ from sb3_crpn.actions.base import TEMPERATURE, Exploring
 from sb3_crpn.actions.categorical import CategoricalActions
 from sb3_crpn.critics.base import Signal
 from sb3_crpn.estimators import pathwise
-from sb3_crpn.replay.visits import choice_counts
 from sb3_crpn.rollouts.batch import Batch
 from tests.helpers import Masked, Toy, act, actor_of, actor_vector, bandits, contents, dense, sampler_of, score
 from tests.rollouts.test_workers import InTurn
@@ -194,25 +193,6 @@ def test_a_state_as_a_number_as_one_hot_or_in_a_dict_gives_the_same_update():
     plain = after_updates("MlpPolicy", lambda env: env)
     for policy, wrap in [("MlpPolicy", FlattenObservation), ("MultiInputPolicy", as_dict)]:
         th.testing.assert_close(after_updates(policy, wrap), plain, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.Box(0, 1, (3,))], ids=str)
-def test_an_action_that_is_bad_in_all_other_states_is_still_tried_in_a_much_visited_one(space):
-    model = CRPN("MlpPolicy", Toy(space, spaces.Discrete(2)), device="cpu")
-    actions, uniform = CategoricalActions(model.policy), th.distributions.Categorical(logits=th.zeros(3, 2))
-    # The second action loses 1 everywhere. State 0 has tried it, state 1 never has, and state 2 is nearly new.
-    states, played = np.repeat([0, 0, 1, 2], [39, 1, 40, 1]), np.repeat([0, 1, 0, 0], [39, 1, 40, 1])
-    obs, replay = np.eye(3)[states] if space.shape else states, model.replay_buffer
-    replay.add(obs, obs, played, np.zeros(81), np.ones(81), [{}] * 81)
-    assert not choice_counts(replay, replay.steps()).any()  # a demonstrator's steps do not count
-    replay.rows.played[:] = True
-    visits = th.tensor(choice_counts(replay, replay.steps())[[0, 40, 80]]).float()
-    assert visits.tolist() == [[39, 1], [40, 0], [1, 0]]
-    local = actions.local_model(
-        Table(actions, th.tensor([0.0, -1])), uniform, Exploring(13_653, 0, 0, None, lambda: visits), model._settings()
-    )
-    tried, untried, new = 0.5 - local.slopes[:, 1]
-    assert tried < 0.02 and new < 0.02 and 0.45 < untried < 0.5
 
 
 def test_thousands_of_actions_and_states_train():
