@@ -67,7 +67,7 @@ class CRPN(ReplayLearner):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 1 with the action-value critic, and otherwise 0.04.
+        fixed. "auto" is 1 with the action-value critic, or 0.2 for choices, and otherwise 0.04.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``
@@ -83,8 +83,8 @@ class CRPN(ReplayLearner):
     :param gamma: The discount factor. "auto" is 0.995.
     :param discount_from_start: * Discount each step's weight from the episode's start, as Theorem 1 does
     :param use_critic: * False weighs steps by Monte Carlo returns
-    :param gae_lambda: The bias-variance trade-off of the critic's returns. The default, "auto", is 0.9 with the action-value
-        critic, and otherwise 0.92.
+    :param gae_lambda: The bias-variance trade-off of the critic's returns. The default, "auto", is 0.8 with the action-value
+        critic, or 0.95 for choices, and otherwise 0.92.
     :param n_critic_updates: How many samples the critic trains on for each new step. "auto" is 64 from the replay, else 10.
     :param batch_size: The critic's minibatch size. "auto" is 128, or 512 for the action-value critic.
     :param normalize_advantage: Standardize the weights over the batch (the default), * by "episode", or * not

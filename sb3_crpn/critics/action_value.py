@@ -103,9 +103,10 @@ class ActionValueCritic(QFit):
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False, shrink_hessian=False)
         work = FRAME_WORK if has_frames(policy.observation_space) else WORK
+        step = dict(target_kl=1.0, gae_lambda=0.8) if n_amounts(policy.action_space) else dict(target_kl=0.2, gae_lambda=0.95)
         return Recipe(
             "action_value",
-            defaults=defaults | dict(gae_lambda=0.9, target_kl=1.0, averaging=0.98, momentum=0.0, **work),
+            defaults=defaults | dict(averaging=0.98, momentum=0.0, **work, **step),
             initial_noise=INITIAL_NOISE,
             batch_steps=256,
             min_steps=8,

@@ -86,13 +86,17 @@ class QFit(Part):
         segments = segments._replace(rewards=lesson.rewards(segments, seen))
         found = sampler.returns(segments, seen, gamma, lesson.gae_lambda)
 
-        if not (values.count and values.std):  # the first level is that of a constant value
+        if values.count and values.std:
+            examples = sampler.examples(segments, seen, found, lesson.aged)
+            rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
+            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
+            shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
+            if len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
+                error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
+                self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
+        else:  # the same, for a network that gives one value everywhere
             shift = (found.returns - found.state_values)[steps].mean() / max(1 - found.reach[steps].mean(), 1e-3)
-            values.mean += shift
-            found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
-        elif len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
-            examples = sampler.examples(segments, seen, found, lesson.aged).at(sampler.tensor(new))
-            error = min(float(fitting.errors_of(network, examples).each.var()), 1.0)
-            self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
+        values.mean += shift
+        found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
         return (sampler.examples(segments, seen, found, lesson.aged), steps) if values.std else None

@@ -3,9 +3,11 @@
 import numpy as np
 import torch as th
 
+from sb3_crpn.critics.heads import Errors
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.policies.moments import RESOLUTION
 
+LEVEL_RATE = 0.25
 GROWTH_RATE, SHRINK_RATE = 0.1, 0.2
 MAX_GAIN = 1.1  # of the value head's weights, in one move
 FOCUS = 3.0  # the unit is at most this many deviations of the recent returns
@@ -19,6 +21,17 @@ def focused(samples: np.ndarray, recent: np.ndarray) -> tuple[float, float]:
         reach = max(FOCUS * recent.std(), std / MAX_ZOOM)
         mean, std = np.clip(mean, recent.mean() - reach, recent.mean() + reach), min(std, reach)
     return mean, std * (std > RESOLUTION * abs(mean) / 10)
+
+
+def level_shift(errors: Errors, reach: th.Tensor, unit: float) -> float:
+    """
+    A move of all values towards the level at which the mean error is zero (after Naik et al., 2024). Left to the fit, that
+    level would creep in over hundreds of rounds, and drown the differences between actions.
+
+    :param reach: (n, 1): how far each return moves with a constant in all values
+    """
+    response = float((errors.weights * (1 - reach).clamp(min=1e-3) / errors.stretch).sum())
+    return -LEVEL_RATE * unit * float(errors.mean) / response
 
 
 @th.no_grad()

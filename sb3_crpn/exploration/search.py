@@ -97,12 +97,13 @@ class Search(Part):
 
     @th.no_grad()
     def _new_evidence(self, data: Data, critic: ActionValueCritic, actor: Actor) -> float:
-        """An episode that ends before its time says something too."""
+        """An episode that ends before its time says something too, as far as that changes its return."""
         assert data.replay is not None
         replay, network, n_new = data.replay, critic.network, len(data.steps)
         new = replay.at(replay.latest(n_new))
         self.longest = max(self.longest, int(new.times.max()))
         rows = replay.at(replay.latest(max(min(JUDGED_STEPS, MAX_NUMBERS // flat_size(network.space)), 2)))
         points = network.points(network.prepare(map_obs(lambda x: to_tensor(x, actor.policy.device), rows.obs)))
-        early_ends = int(np.sum(new.terminated & (new.times < self.longest)))
+        sizes = np.maximum(np.abs(new.rewards), abs(rows.rewards.mean()))
+        early_ends = float(sizes[new.terminated & (new.times < self.longest)].sum() / (sizes.max() or np.inf))
         return n_new * (ANY_STEP + evidence_per_step(rows, points, replay.action_space)) + EARLY_END * early_ends
