@@ -30,7 +30,7 @@ OFF: dict[str, dict[str, Any]] = {
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
-    "age": {"critics.sampling._ages": lambda ids, *_: 0 * ids},
+    "age": {"critics.sampling.ReplaySampler._ages": lambda _, ids, *others: 0 * ids},
     "signal-share": {"critics.schedule.MIN_SIGNAL": 1.0},
     "reward-limit": {"critics.outliers.WILD": 1e200},
     "short-horizon": {"actions.gaussian.TURN": 0.0, "critics.heads.SHORT_WEIGHT": 0.0},

@@ -7,15 +7,16 @@ import numpy as np
 
 from sb3_crpn.parts import Part
 
-SIGHTINGS = 5  # a size that this many rewards have reached is the task's own, for good
-WILD = 100.0  # times that size
+WILD = 100.0  # times the usual size: the most that one sighting counts for
+GROWTH = 3.0  # of that, with each further sighting
+N_KEPT = 32
 
 
 @dataclass
 class RewardLimit(Part):
     """
-    Rewards count in full up to ``WILD`` times the size that is known to be the task's own. The replay keeps the true
-    rewards, so once a wild one has recurred, the earlier ones count in full too.
+    A reward far beyond all others is clipped, and less so each time that it recurs. The replay keeps the true rewards, so
+    the earlier ones then count for more too.
 
     :param sizes: Of the largest rewards so far, ascending
     :param center: The median of the first rewards. A reward's size is its distance from that, so an offset changes nothing.
@@ -28,12 +29,13 @@ class RewardLimit(Part):
 
     @property
     def limit(self) -> float:
-        return WILD * min(self.sizes, default=math.inf)
+        allowed = (size * GROWTH ** max(n_larger - 1, 0) for n_larger, size in enumerate(reversed(self.sizes)))
+        return WILD * min(allowed, default=math.inf)
 
     def after(self, rewards: np.ndarray) -> "RewardLimit":
         center = float(np.median(rewards)) if self.center is None else self.center
-        largest = np.sort(np.abs(rewards.astype(float) - center))[-SIGHTINGS:].tolist()
-        return RewardLimit(sorted([*self.sizes, *filter(None, largest)])[-SIGHTINGS:], center)
+        largest = np.sort(np.abs(rewards.astype(float) - center))[-N_KEPT:].tolist()
+        return RewardLimit(sorted([*self.sizes, *filter(None, largest)])[-N_KEPT:], center)
 
     def has_fallen_from(self, earlier: "RewardLimit") -> bool:
         """Whether a reward that has set a critic's scale is now clipped: it came before any others had said what is usual."""

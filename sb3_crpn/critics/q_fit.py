@@ -87,7 +87,7 @@ class QFit(Part):
         found = sampler.returns(segments, seen, gamma, lesson.gae_lambda)
 
         if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, lesson.aged)
+            examples = sampler.examples(segments, seen, found, lesson.aged, self.error)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
             errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
             shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
@@ -99,4 +99,4 @@ class QFit(Part):
         values.mean += shift
         found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        return (sampler.examples(segments, seen, found, lesson.aged), steps) if values.std else None
+        return (sampler.examples(segments, seen, found, lesson.aged, self.error), steps) if values.std else None

@@ -164,7 +164,14 @@ class ReplaySampler:
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
+    def _ages(self, ids: np.ndarray, aged: int, error: float) -> np.ndarray:
+        """
+        Where returns are noisy, old and new steps differ mostly by chance, and values at age 0 would follow that chance.
+        So a share of the old steps, as large as the critic's ``error``, counts as new.
+        """
+        return (self.rng.random(len(ids)) >= error) * (aged - ids).clip(min=0) / (self.replay.end - self.replay.first)
+
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int, error: float) -> Examples:
         """In the units that the values have now."""
         network, replay = self.network, self.replay
 
@@ -183,10 +190,6 @@ class ReplaySampler:
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column(_ages(segments.ids, aged, replay.end - replay.first))
+        ages = column(self._ages(segments.ids, aged, error))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)
-
-
-def _ages(ids: np.ndarray, youngest: int, n_rows: int) -> np.ndarray:
-    return (youngest - ids).clip(min=0) / n_rows

@@ -17,7 +17,7 @@ def seen(*rollouts):
 
 
 def test_a_rare_prize_stands_out_at_once_and_counts_in_full_as_it_recurs():
-    assert [seen(*[[50.0]] * count).clip(np.array([50.0])).item() for count in (1, 4, 5)] == [1, 1, 50]
+    assert [seen(*[[50.0]] * count).clip(np.array([50.0])).item() for count in range(1, 6)] == [1, 3, 9, 27, 50]
     assert seen(*[[50.0]] * 5, *[[]] * 100).clip(np.array([50.0])) == 50
     assert RewardLimit().after(rewards := np.append(np.zeros(999), 500.0)).clip(rewards)[-1] == 500
 
