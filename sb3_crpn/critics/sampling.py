@@ -164,12 +164,12 @@ class ReplaySampler:
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
-    def _ages(self, ids: np.ndarray, aged: int, error: float) -> np.ndarray:
+    def _ages(self, ids: np.ndarray, aged: int, share: float) -> np.ndarray:
         """
         Where returns are noisy, old and new steps differ mostly by chance, and values at age 0 would follow that chance.
-        So a share of the old steps, as large as the critic's ``error``, counts as new.
+        So a ``share`` of the old steps counts as new: the critic's error, as far as their returns are of today's size.
         """
-        return (self.rng.random(len(ids)) >= error) * (aged - ids).clip(min=0) / (self.replay.end - self.replay.first)
+        return (self.rng.random(len(ids)) >= share) * (aged - ids).clip(min=0) / (self.replay.end - self.replay.first)
 
     def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int, error: float) -> Examples:
         """In the units that the values have now."""
@@ -190,6 +190,7 @@ class ReplaySampler:
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column(self._ages(segments.ids, aged, error))
+        alike = min(float(network.values.std) / (returns.returns[segments.is_step].std() + 1e-30), 1.0) ** 2
+        ages = column(self._ages(segments.ids, aged, error * alike))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

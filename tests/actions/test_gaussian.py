@@ -80,7 +80,7 @@ def test_noise_is_a_share_of_the_half_range_or_a_schedule(algorithm):
 @pytest.mark.learning
 def test_the_noise_starts_wide_where_a_step_leaves_no_trace_although_every_action_costs():
     logs = logged(CRPN("MlpPolicy", bandits(lambda obs, action, rng: -(action[0] ** 2)), seed=0), 6144)
-    assert logs[0]["train/std"] < 0.1 and max(log["train/std"] for log in logs) > 0.55
+    assert logs[0]["train/std"] > 0.55 and logs[-1]["train/std"] < 0.35
 
 
 @pytest.mark.parametrize("size", [1e-8, 1, 1e6])
@@ -88,7 +88,7 @@ def test_the_noise_starts_wide_where_a_step_leaves_no_trace_although_every_actio
 def test_a_slope_that_is_turned_still_descends_at_every_state_and_keeps_its_size(n_amounts, size):
     slopes, guide = th.randn(2, 500, n_amounts, generator=th.Generator().manual_seed(0))
     turned = turned_towards(size * slopes, guide) / size
-    assert ((turned * slopes).sum(1) > 0).all() and turned.norm() == pytest.approx(slopes.norm(), rel=1e-4)
+    assert ((turned * slopes).sum(1) > 0).all() and turned.norm().item() == pytest.approx(slopes.norm().item(), rel=1e-4)
     assert (turned * guide).sum() > 0.5 * turned.norm() * guide.norm()
     th.testing.assert_close(turned_towards(slopes, -slopes), slopes)
     th.testing.assert_close(turned_towards(slopes, 0 * guide), slopes)

@@ -20,10 +20,9 @@ def test_the_report_pairs_draws_and_reads_only_the_wanted_learner():
 
 
 def test_a_run_is_scored_under_its_variant(monkeypatch, few_states):
-    monkeypatch.setattr(Plant, "steps", 256)
-    monkeypatch.setattr(Plant, "episodes", 1)
+    monkeypatch.setattr(Drift, "steps", 512)
     first, changed, again = (
-        scorecard.run("plant", "plant", 0, each)["score"] for each in ("default", "recent-steps,gamma=0", "default")
+        scorecard.run("drift", "drift", 0, each)["score"] for each in ("default", "recent-steps,gamma=0", "default")
     )
     assert first == again != changed
 
