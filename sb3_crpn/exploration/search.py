@@ -17,16 +17,16 @@ from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.replay.persistence import persistence
 from sb3_crpn.rollouts.batch import map_obs, to_tensor
-from sb3_crpn.rollouts.noise import Holding
+from sb3_crpn.rollouts.noise import FREE, Holding
 
-SCOUT_SHARE = 0.3  # of the steps
+SCOUT_SHARE = 0.4  # of the steps
 ENOUGH_EVIDENCE = 2500.0
 ANY_STEP, EARLY_END = 1 / 64, 10.0  # what each counts for as evidence
 JUDGED_STEPS = 512
 LOOK_AHEAD = 4096  # steps, to which the first evidence is extrapolated
 FIRST_TURN = 128  # steps that the scout is owed before it plays
-TURN = 200  # steps of each environment
-HELD_SHARE = 0.8  # of the steps, the scout's included
+MAX_TURN = 512  # steps of each environment
+HELD_SHARE = 0.8  # of the steps in which draws may be held, the scout's included
 MAX_HOLD = 64  # steps
 HELD_SIZE = 1.5  # of half the action range
 
@@ -37,7 +37,8 @@ class Search(Part):
     :param evidence: How much the rewards have said so far
     :param weight: From 0 to 1, how much search the task needs now
     :param owed: The steps that the scout has yet to play to have had its share
-    :param turn: The steps that are left of its turn
+    :param scouting: Whether it is the scout's turn
+    :param episodes: Those that each environment has begun in this turn, on average, and ``steps`` those that it has taken
     :param longest: The age of the oldest step of any episode
     """
 
@@ -46,7 +47,9 @@ class Search(Part):
     evidence: float = 0.0
     weight: float = 0.0
     owed: float = 0.0
-    turn: int = 0
+    scouting: bool = False
+    episodes: float = 0.0
+    steps: float = 0.0
     longest: int = 0
 
     def __post_init__(self) -> None:
@@ -56,7 +59,7 @@ class Search(Part):
     @property
     def share(self) -> float:
         """Of the steps, those that the scout plays or in which a draw is held."""
-        return 1 - (1 - SCOUT_SHARE * self.weight) * (1 - self._held_share)
+        return 1 - (1 - SCOUT_SHARE * self.weight) * (1 - (1 - FREE) * self._held_share)
 
     @property
     def _held_share(self) -> float:
@@ -75,7 +78,7 @@ class Search(Part):
 
     def playing(self, actor: Actor) -> Scout | None:
         """The scout, if the next rollout is its own."""
-        return self.fitting(actor) if self.turn else None
+        return self.fitting(actor) if self.scouting else None
 
     def update(self, data: Data, actor: Actor, critic: ActionValueCritic, n_envs: int, settings: Settings) -> None:
         """After the critic's."""
@@ -83,15 +86,19 @@ class Search(Part):
         if self.evidence < ENOUGH_EVIDENCE:
             self.evidence += self._new_evidence(data, critic, actor)
         if self.evidence >= ENOUGH_EVIDENCE:
-            self.weight, self.turn, self.scout = 0.0, 0, None
+            self.weight, self.scouting, self.scout = 0.0, False, None
             return
         # Or a task whose rewards are about to end the search would first be thrown about
         expected = self.evidence * max(LOOK_AHEAD / critic.experience, 1.0)
         self.weight = max(1 - expected / ENOUGH_EVIDENCE, 0.0) * persistence(data.replay) * (1 - critic.caution)
         scouted = len(data.steps) * bool(self.playing(actor))
         self.owed += SCOUT_SHARE * self.weight * len(data.steps) - scouted
-        self.turn = max(self.turn - scouted, 0) or TURN * n_envs * (self.owed >= FIRST_TURN)
-        if self.turn:
+        # A turn lasts for an episode, since one that is shared shows what neither player can do
+        self.episodes += np.count_nonzero(data.replay.at(data.replay.latest(len(data.steps))).times == 0) / n_envs
+        self.steps += len(data.steps) / n_envs
+        if self.episodes >= 1 or self.steps >= MAX_TURN:
+            self.scouting, self.episodes, self.steps = self.owed >= FIRST_TURN, 0.0, 0.0
+        if self.scouting:
             self.scout = self.fitting(actor) or Scout(actor, critic)
             self.scout.update(data, actor, settings)
 

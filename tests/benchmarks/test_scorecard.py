@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import scorecard, variants
-from benchmarks.drawn import Plant
+from benchmarks.drawn import Drift
 from benchmarks.jobs import learner
 
 
