@@ -43,7 +43,7 @@ class Noise:
 
     def forget(self, ages: np.ndarray) -> None:
         """Called before each step, with the number of steps so far in each environment's episode."""
-        fresh = self.rng.random(len(ages)) > FREE if self.holding.share else np.ones(len(ages), dtype=bool)
+        fresh = self.rng.random((len(ages), 1))[:, 0] > FREE if self.holding.share else np.ones(len(ages), dtype=bool)
         self._may_hold = np.where(ages % SPELL == 0, fresh, np.resize(self._may_hold, len(ages)))
         self._held = {kind: (draws, left * (ages[:, None] > 0)) for kind, (draws, left) in self._held.items()}
 

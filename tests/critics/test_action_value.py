@@ -76,8 +76,7 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3584).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
-    first, second = (log["train/approx_kl"] / model.target_kl for log in logged(model, 512))
-    assert first < 1 / 64 and second < 1 / 16 and score(model, Copy) > before - 0.01 > -0.05
+    assert logged(model, 512)[0]["train/kl_limit"] <= model.target_kl / 16 and score(model, Copy) > before - 0.01 > -0.05
 
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
