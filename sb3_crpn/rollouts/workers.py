@@ -62,14 +62,14 @@ class _Streams:
 
     def __init__(self, seed: int, envs: range):
         self._generators = [np.random.default_rng([seed, env]) for env in envs]
-        self._drawn: dict[str, list[np.ndarray]] = {}
+        self._drawn: dict[tuple[str, int], list[np.ndarray]] = {}
 
     def _next(self, method: str, size: int) -> np.ndarray:
-        if not self._drawn.get(method):
-            self._drawn[method] = list(
+        if not self._drawn.get((method, size)):
+            self._drawn[method, size] = list(
                 np.stack([getattr(each, method)(size=(NOISE_BLOCK, size)) for each in self._generators], 1)
             )
-        return self._drawn[method].pop()
+        return self._drawn[method, size].pop()
 
     def random(self, shape: tuple[int, int]) -> np.ndarray:
         return self._next("random", shape[1])

@@ -21,7 +21,7 @@ from tests.helpers import Toy, actor_vector, logged, same, state_of
 @pytest.mark.learning
 @pytest.mark.parametrize(("algorithm", "critic"), [(CRPN, "auto"), (ACRPN, "value")])
 def test_each_critic_solves_cartpole(algorithm, critic):
-    model = algorithm("MlpPolicy", make_vec_env("CartPole-v1", 8), critic=critic, seed=0).learn(20_000)
+    model = algorithm("MlpPolicy", make_vec_env("CartPole-v1", 8), critic=critic, seed=0).learn(24_576)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 

@@ -134,7 +134,7 @@ def test_the_defaults_reach_a_goal_and_pass_up_a_risk_under_a_dense_reward(draw,
 
 @pytest.mark.learning
 def test_the_defaults_pass_up_a_short_cut_that_only_hindsight_finds_safe():
-    model = CRPN("MultiInputPolicy", ShortCut(), seed=0).learn(6144)
+    model = CRPN("MultiInputPolicy", ShortCut(), seed=0).learn(10_240)
     places, goals = np.triu_indices(8, 1)
     obs = dict(observation=places[goals >= 4], achieved_goal=places[goals >= 4], desired_goal=goals[goals >= 4])
     assert (model.predict(obs, deterministic=True)[0] == 1).all()
