@@ -27,6 +27,7 @@ OFF: dict[str, dict[str, Any]] = {
     "products": {"critics.q_network.FACTOR_BOUND": 1e-6},
     "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},
     "focus": {"critics.scale.FOCUS": 1e30, "policies.moments.FOCUS": 1e30},
+    "level": {"critics.scale.LEVEL_RATE": 0.0},
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import scorecard, variants
+from benchmarks import ablation, scorecard, variants
 from benchmarks.drawn import Drift
 from benchmarks.jobs import learner
 
@@ -31,3 +31,13 @@ def test_a_run_is_scored_under_its_variant(monkeypatch, few_states):
 def test_each_switch_names_something_that_exists(name):
     with variants.applied(name) as settings:
         assert settings == {key: value for key, value in variants.OFF[name].items() if "." not in key}
+
+
+def test_the_ablation_pairs_each_mechanism_with_the_default_on_its_own_group():
+    assert set(ablation.JUDGED_ON) <= set(variants.OFF)
+    assert all(ablation.cases_of(group, 0, 1, 1) for groups in ablation.JUDGED_ON.values() for group in groups)
+    cases = ablation.cases_of("goals/Push", 0, 12, 2)
+    scores = dict(default=[0.9, 0.5], scout=[0.6, 0.4])
+    records = [case | scorecard.marks_of(name) | dict(score=scores[name][case["seed"]]) for name in scores for case in cases]
+    lines = ablation.report(records, {("scout", "Push"): cases, ("holding", "Push"): cases}).splitlines()
+    assert lines[2:] == ["| scout | Push | 2 | -0.200 ± 0.100 |"]

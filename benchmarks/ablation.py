@@ -1,0 +1,93 @@
+"""What each mechanism of the default learner is worth: the scorecard without it, on the groups that it is meant to help."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import scorecard
+from benchmarks.jobs import RESULTS, Record, read, run_missing, select
+from benchmarks.report import table
+
+#: By the names in ``variants.OFF``. "suite/Task" is one task of a suite.
+JUDGED_ON = {
+    "curvature": ["plant"],
+    "fisher-norm": ["plant"],
+    "averaging": ["fall"],
+    "warm-up": ["plant"],
+    "traces": ["payback"],
+    "trace-cuts": ["fall", "table"],
+    "soap": ["plant"],
+    "products": ["plant"],
+    "compression": ["runaway"],
+    "focus": ["runaway"],
+    "level": ["choices/Maintain"],
+    "offset": ["payback"],
+    "variance-weights": ["fall"],
+    "recent-steps": ["drift"],
+    "age": ["drift"],
+    "signal-share": ["signal"],
+    "short-horizon": ["goal"],
+    "temperature": ["fall"],
+    "gentle-start": ["plant"],
+    "noise-for-error": ["plant"],
+    "wide-start": ["signal"],
+    "regret": ["table"],
+    "anchor": ["coordination"],
+    "search": ["prize"],
+    "holding": ["prize"],
+    "scout": ["sparse"],
+    "hindsight": ["goal"],
+    "hindsight-fade": ["goal"],
+    "short-hindsight": ["goals/Push"],
+    "eventful-steps": ["goals/Push"],
+    "ignored-parts": ["goals/parking-v0"],
+    "imitation": ["logs"],
+    "improvement": ["logs"],
+}
+
+
+def cases_of(name: str, first: int, n_draws: int, n_seeds: int) -> list[Record]:
+    group, _, task = name.partition("/")
+    return [case for case in scorecard.cases(group, first, n_draws, n_seeds) if case["task"].startswith(task)]
+
+
+def report(records: list[Record], wanted: dict[tuple[str, str], list[Record]]) -> str:
+    """``wanted`` has the cases of each mechanism and group."""
+    rows = [["Without", "Group", "Runs", "Change of the score"]]
+    for (name, group), cases in wanted.items():
+        runs, defaults = (
+            [run for case in cases for run in select(records, **case, **scorecard.marks_of(variant))[:1]]
+            for variant in (name, "default")
+        )
+        if difference := scorecard.paired_difference(runs, defaults):
+            rows.append([name, group, str(len(runs)), difference])
+    return table(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mechanisms", nargs="*", default=list(JUDGED_ON), help=f"of {', '.join(JUDGED_ON)}")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--draws", type=int, default=12, help="of each family")
+    parser.add_argument("--seeds", type=int, default=3, help="for each task of a suite")
+    parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
+    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    if unknown := set(args.mechanisms) - set(JUDGED_ON):
+        parser.error(f"there is no mechanism {unknown.pop()!r}")
+    wanted = {
+        (name, group): cases_of(group, args.first, args.draws, args.seeds)
+        for name in args.mechanisms
+        for group in JUDGED_ON[name]
+    }
+    kept, jobs = read(RESULTS / "scorecard.jsonl"), []
+    for (name, _), cases in wanted.items():
+        own = [case | scorecard.marks_of(variant) for variant in ("default", name) for case in cases]
+        jobs += [job for job in own if job not in jobs and not select(kept, **job)]
+    if not args.no_train:
+        run_missing(scorecard.run, jobs, args.results, args.workers)
+    print(report(kept + read(args.results), wanted))
+
+
+if __name__ == "__main__":
+    main()
