@@ -21,7 +21,8 @@ def parts_state(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     state = dict(state)
     n_changes, new = state.pop("exploration")["variety"], like["critic"]
     if "norm" in state:  # the search goes on for as long as it would have
-        state["search"] = dict(kind="search", evidence=2.0 * n_changes, weight=0.0, owed=0.0, turn=0, longest=0)
+        turn = dict(scouting=False, episodes=0.0, steps=0.0)
+        state["search"] = dict(kind="search", evidence=2.0 * n_changes, weight=0.0, owed=0.0, longest=0, **turn)
     sizes = state["critic"]["reward_limit"]["sizes"]
     limit = dict(kind="reward limit", sizes=sizes, center=0.0 if sizes else None)
     critic = state["critic"] = state["critic"] | dict(reward_limit=limit)
