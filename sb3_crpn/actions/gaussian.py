@@ -1,6 +1,5 @@
 """Continuous actions, ``a = mu(s) + sigma eps``."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from sb3_crpn.parts import Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import amounts_of
 
-GAIN = 1.5  # the root mean square that the critic's slope is scaled to, in units of the noise
+GAIN = 0.6  # the root mean square that the critic's slope in an action is scaled to, in units of the noise
 NOISE_PULL = 1.0
 TURN = 2.0  # the size of the short horizon's slope beside that of the return's
 REACH = 0.6  # under full imitation, how far the critic may draw the mean from the logged actions, in their scatter about it
@@ -86,8 +85,8 @@ class GaussianActions:
 
         near = (inside + max(TEMPERATURE, exploring.width) * std * draws).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
-        steepness = float((std * slopes.detach()).square().sum(1).mean().sqrt())
-        scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / math.sqrt(self.n_inputs) / std
+        steepness = float((std * slopes.detach()).square().mean().sqrt())
+        scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / std
         if curved and steepness:  # at the noise's own scale, by Stein's lemma
             up, down = (slopes_at((inside + sign * std * draws).requires_grad_()) for sign in (1, -1))
             exploring.noise.observe(slopes.detach().abs().mean(0), (draws * (up - down) / (2 * std)).mean(0), exploring.error)

@@ -270,7 +270,7 @@ class CRPN(ReplayLearner):
         average = parts.averaging.move_to_latest(actor, settings)
         move = Move(actor, data.steps, settings)
         settings = parts.smoothing.skipping_hessian(settings)
-        signal = parts.critic.update(data, actor, settings)
+        signal = parts.critic.update(data._replace(searching=parts.search.weight), actor, settings)
         estimate = recipes.CRITICS[self._recipe.critic].estimator(actor, signal, data, settings)
         coordinates = parts.norm.coordinates(actor, estimate, settings)
         model, trust = parts.smoothing.model(estimate, coordinates, settings)

@@ -24,6 +24,7 @@ class Data(NamedTuple):
 
     :param steps: The new ones, as the policy sees them. The size of the update is measured on them.
     :param logged: Where nothing was played, the ids of the replay's steps that stand in for new ones
+    :param searching: From 0 to 1, how far a search has taken the policy's place, so that old steps count as much as new ones
     """
 
     steps: Batch
@@ -32,6 +33,7 @@ class Data(NamedTuple):
     replay: Store | None = None
     hindsight: Hindsight | None = None
     logged: np.ndarray | None = None
+    searching: float = 0.0
 
 
 @dataclass(frozen=True)

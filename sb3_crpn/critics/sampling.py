@@ -24,6 +24,8 @@ MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
 RECENT_STEPS = 1024
 RECENT_SHARE = 0.5
+SEARCHING = 1.0
+UNDATED = 1.0
 
 
 class Seen(NamedTuple):
@@ -74,8 +76,9 @@ class ReplaySampler:
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization = data.normalization
+        timeless = SEARCHING * data.searching if data.logged is None else 1.0
         #: How many rows count as recent
-        self.recent = max(RECENT_STEPS, 2 * len(data.steps)) if data.logged is None else self.replay.end - self.replay.first
+        self.recent = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -191,6 +194,6 @@ class ReplaySampler:
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
         alike = min(float(network.values.std) / (returns.returns[segments.is_step].std() + 1e-30), 1.0) ** 2
-        ages = column(self._ages(segments.ids, aged, error * alike))
+        ages = column(self._ages(segments.ids, aged, UNDATED * error * alike))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)
