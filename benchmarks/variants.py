@@ -8,10 +8,13 @@ into one Box, as PPO needs), or changes joined by commas. A change is
 """
 
 import ast
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
+
+from sb3_crpn.critics.base import Data
 
 #: For each mechanism, the arguments or the names under ``sb3_crpn`` that switch it off, and their values
 OFF: dict[str, dict[str, Any]] = {
@@ -31,7 +34,10 @@ OFF: dict[str, dict[str, Any]] = {
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
-    "age": {"critics.sampling.ReplaySampler._ages": lambda _, ids, *others: 0 * ids},
+    "age": {"critics.ages.undated_share": lambda *_: 1.0},
+    "undated-steps": {"critics.ages.MAX_UNDATED": 0.0},
+    "value-bounds": {"critics.targets.possible_values": lambda *_: (-math.inf, math.inf)},
+    "search-keeps-steps": {"algorithms.crpn.Data._replace": lambda data, searching=0, **changes: Data(**data._asdict() | changes)},
     "signal-share": {"critics.schedule.MIN_SIGNAL": 1.0},
     "reward-limit": {"critics.outliers.WILD": 1e200},
     "short-horizon": {"actions.gaussian.TURN": 0.0, "critics.heads.SHORT_WEIGHT": 0.0},

@@ -67,7 +67,8 @@ class CRPN(ReplayLearner):
     :param act_in_workers: With a ``RayVecEnv``, send the policy to its workers and take whole segments back
     :param alpha: The weight of the cubic term, or a schedule. With ``target_kl`` it is a floor.
     :param target_kl: Alpha is raised until the update's mean KL divergence is under this, or a schedule. None keeps alpha
-        fixed. "auto" is 1 with the action-value critic, or 0.2 for choices, and otherwise 0.04.
+        fixed. With the action-value critic "auto" is 0.2, plus 0.1 for each continuous action, up to 1.
+        Otherwise it is 0.04.
     :param adaptive_kl: Take smaller steps when gradients are noisy or the task is nearly solved. "auto" does so unless the
         critic is the action-value one.
     :param solver: auto, dense, lanczos, newton_cg, gradient_descent, cauchy, or an object with ``solve(model, alpha)``

@@ -34,6 +34,7 @@ from sb3_crpn.rollouts.rollout import Buffer
 
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
+BASE_KL, KL_EACH, MAX_KL = 0.2, 0.1, 1.0  # the default target_kl grows with the number of amounts
 IMITATED_STEPS = 16_384  # played, over which the pull fades, unless the logs are shorter
 FOCUS_EPISODES = 8  # the fewest that show where the policy now plays
 
@@ -103,7 +104,8 @@ class ActionValueCritic(QFit):
         layers = net_arch.get("qf") or net_arch.get("vf") if isinstance(net_arch, dict) else net_arch
         defaults = dict(critic="action_value", gamma=0.995, normalize_advantage=True, adaptive_kl=False, shrink_hessian=False)
         work = FRAME_WORK if has_frames(policy.observation_space) else WORK
-        step = dict(target_kl=1.0, gae_lambda=0.8) if n_amounts(policy.action_space) else dict(target_kl=0.2, gae_lambda=0.95)
+        count = n_amounts(policy.action_space)
+        step = dict(target_kl=round(min(BASE_KL + KL_EACH * count, MAX_KL), 2), gae_lambda=0.8 if count else 0.95)
         return Recipe(
             "action_value",
             defaults=defaults | dict(averaging=0.98, momentum=0.0, **work, **step),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_crpn.critics import fitting, scale
+from sb3_crpn.critics import ages, fitting, scale, targets
 from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler, Seen
@@ -50,6 +50,7 @@ class QFit(Part):
     Peng's Q(lambda), with one network and no target network.
 
     :param error: A running median of its squared error on steps that it has not been fitted to, in standardized units
+    :param least: Of all the rewards that it has been fitted to, and ``most`` likewise
     """
 
     KIND = "action values"
@@ -57,6 +58,8 @@ class QFit(Part):
     network: QNetwork
     optimizer: Soap
     error: float = 0.0
+    least: float = math.inf
+    most: float = -math.inf
 
     def fit(self, sampler: ReplaySampler, lesson: Lesson) -> float:
         """In rounds, each with fresh targets. Gives the last one's mean squared error."""
@@ -81,16 +84,20 @@ class QFit(Part):
         And the places of the steps among their rows, unless all returns have been equal so far. The values' level and unit
         follow the returns first, and the error on new steps is measured.
         """
-        network, values, gamma = self.network, self.network.values, lesson.gamma
+        network, values = self.network, self.network.values
         seen, steps = sampler.look_at(segments), np.flatnonzero(segments.is_step)
         segments = segments._replace(rewards=lesson.rewards(segments, seen))
-        found = sampler.returns(segments, seen, gamma, lesson.gae_lambda)
+        self.least = min(self.least, float(segments.rewards[steps].min()))
+        self.most = max(self.most, float(segments.rewards[steps].max()))
+        bounds = targets.possible_values(self.least, self.most, lesson.gamma)
+        found, undated = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda, bounds), 0.0
 
         if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, lesson.aged, self.error)
+            examples = sampler.examples(segments, seen, found, lesson.aged)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
-            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
+            errors = fitting.errors_of(network, probe := examples.at(sampler.tensor(rows)))
             shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
+            undated = ages.undated_share(network, probe, errors)
             if len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
                 error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
                 self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
@@ -99,4 +106,8 @@ class QFit(Part):
         values.mean += shift
         found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        return (sampler.examples(segments, seen, found, lesson.aged, self.error), steps) if values.std else None
+        if not values.std:
+            return None
+        examples = sampler.examples(segments, seen, found, lesson.aged)
+        dated = sampler.tensor(sampler.rng.random((len(segments.ids), 1)) >= undated)
+        return examples._replace(ages=examples.ages * dated), steps

@@ -24,8 +24,6 @@ MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
 RECENT_STEPS = 1024
 RECENT_SHARE = 0.5
-SEARCHING = 1.0
-UNDATED = 1.0
 
 
 class Seen(NamedTuple):
@@ -76,7 +74,7 @@ class ReplaySampler:
         assert data.replay is not None
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization = data.normalization
-        timeless = SEARCHING * data.searching if data.logged is None else 1.0
+        timeless = data.searching if data.logged is None else 1.0
         #: How many rows count as recent
         self.recent = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
@@ -159,22 +157,17 @@ class ReplaySampler:
         blocks = [self._look_at(self._rows(segments.ids[part], segments.goals[part])) for part in parts]
         return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
 
-    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float) -> Returns:
-        values = self.network.in_reward_units(seen.values["value"])
+    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
+        """The returns end in values that are within the ``bounds``."""
+        guessed = self.network.in_reward_units(seen.values["value"])
+        values = guessed.clip(*bounds)
         discounts = gamma * segments.goes_on
         traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
         returns = targets.lambda_returns(segments.rewards, values, discounts, traces)
-        reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
+        reach = targets.lambda_returns(np.zeros_like(values), 1.0 * (values == guessed), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
-    def _ages(self, ids: np.ndarray, aged: int, share: float) -> np.ndarray:
-        """
-        Where returns are noisy, old and new steps differ mostly by chance, and values at age 0 would follow that chance.
-        So a ``share`` of the old steps counts as new: the critic's error, as far as their returns are of today's size.
-        """
-        return (self.rng.random(len(ids)) >= share) * (aged - ids).clip(min=0) / (self.replay.end - self.replay.first)
-
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int, error: float) -> Examples:
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
         """In the units that the values have now."""
         network, replay = self.network, self.replay
 
@@ -193,7 +186,6 @@ class ReplaySampler:
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        alike = min(float(network.values.std) / (returns.returns[segments.is_step].std() + 1e-30), 1.0) ** 2
-        ages = column(self._ages(segments.ids, aged, UNDATED * error * alike))
+        ages = column((aged - segments.ids).clip(min=0) / (replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
         """
         # A young critic's errors last for many updates, so the more there is to lose, the slower the start
         progress = n_rows / min(WARM_UP_STEPS * 20**skill, capacity)
-        warm_up = min(max(progress, 0.1), 1.0) ** (2 + 2 * skill)
+        warm_up = min(max(progress, 0.1), 1.0) ** (3 + skill)
         decay = min(MATURE_STEPS / max(experience, 1), 1.0) ** 0.5
         # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it
         signal = min(max((1 - error) / CLEAR_SHARE, MIN_SIGNAL), 1.0)

@@ -1,5 +1,6 @@
 """Reading what format 4 stored."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,8 @@ def parts_state(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
         | dict(
             network=_network_state(critic["network"], new["network"]),
             optimizer=dict(count=0),
+            least=-math.inf,  # the rewards that it has seen are not known
+            most=math.inf,
         )
     )
 

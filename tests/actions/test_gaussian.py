@@ -50,7 +50,7 @@ def final_noise(pay, steps, **settings):
 
 @pytest.mark.learning
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
-    assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2), 28_672) < 0.1
+    assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2), 16_384) < 0.1
     assert final_noise(lambda obs, action, rng: obs[0] + 1e-3 * action[0], 7168) > 0.8 * MAX_NOISE
 
 

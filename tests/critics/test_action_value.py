@@ -76,7 +76,8 @@ def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3584).save(tmp_path / "model")
     model = CRPN.load(tmp_path / "model", make_vec_env(Copy, 8))
     before = score(model, Copy)
-    assert logged(model, 512)[0]["train/kl_limit"] <= model.target_kl / 16 and score(model, Copy) > before - 0.01 > -0.05
+    assert max(log["train/approx_kl"] for log in logged(model, 512)) < 0.011
+    assert score(model, Copy) > before - 0.01 > -0.05
 
 
 def test_the_first_steps_are_the_smaller_the_more_the_policy_has_to_lose(few_states):
@@ -111,7 +112,7 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
         buffer.rewards[:] = -((buffer.actions.clip(-1, 1)[..., 0] + buffer.observations[..., 0]) ** 2)
 
     model = CRPN("MlpPolicy", make_vec_env(Copy, 8), averaging=0, seed=0).learn(8192)  # an average follows later
-    model.learn(4096, Hook(rollout_end=flip), reset_num_timesteps=False)
+    model.learn(7168, Hook(rollout_end=flip), reset_num_timesteps=False)
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 
 
