@@ -89,10 +89,11 @@ class QFit(Part):
         segments = segments._replace(rewards=lesson.rewards(segments, seen))
         self.least = min(self.least, float(segments.rewards[steps].min()))
         self.most = max(self.most, float(segments.rewards[steps].max()))
-        bounds = targets.possible_values(self.least, self.most, lesson.gamma)
+        fitted = bool(values.count and values.std)
+        bounds = targets.possible_values(self.least, self.most, lesson.gamma) if fitted else (-math.inf, math.inf)
         found, undated = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda, bounds), 0.0
 
-        if values.count and values.std:
+        if fitted:
             examples = sampler.examples(segments, seen, found, lesson.aged)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
             errors = fitting.errors_of(network, probe := examples.at(sampler.tensor(rows)))
