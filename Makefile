@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint scorecard bench
+.PHONY: train test test-learning lint scorecard bench
 
 train: .venv/.base
 	$(BIN)/python examples/humanoid.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+# All tests of learning, the slow ones too. On other seeds: make test-learning ARGS="--seed-shift 1"
+test-learning: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m learning $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

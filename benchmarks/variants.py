@@ -37,7 +37,9 @@ OFF: dict[str, dict[str, Any]] = {
     "age": {"critics.ages.undated_share": lambda *_: 1.0},
     "undated-steps": {"critics.ages.MAX_UNDATED": 0.0},
     "value-bounds": {"critics.targets.possible_values": lambda *_: (-math.inf, math.inf)},
-    "search-keeps-steps": {"algorithms.crpn.Data._replace": lambda data, searching=0, **changes: Data(**data._asdict() | changes)},
+    "search-keeps-steps": {
+        "algorithms.crpn.Data._replace": lambda data, searching=0, **changes: Data(**data._asdict() | changes)
+    },
     "signal-share": {"critics.schedule.MIN_SIGNAL": 1.0},
     "reward-limit": {"critics.outliers.WILD": 1e200},
     "short-horizon": {"actions.gaussian.TURN": 0.0, "critics.heads.SHORT_WEIGHT": 0.0},

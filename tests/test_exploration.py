@@ -160,6 +160,7 @@ def test_a_payment_that_no_action_affects_does_not_change_the_policy():
     assert score(CRPN("MlpPolicy", make(), seed=0).learn(8192), make, 4) > 50 - 6
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_defaults_find_a_prize_that_takes_a_run_up():
     """Balancing at the top as well is left to the sparse suite."""
@@ -170,3 +171,11 @@ def test_the_defaults_find_a_prize_that_takes_a_run_up():
             return obs, reward, bool(reward), late, info
 
     assert score(CRPN("MlpPolicy", Reach(), seed=0).learn(24_576), Reach, 4) == 1
+
+
+def test_a_spoiled_scout_costs_one_update(few_states):
+    model = CRPN("MlpPolicy", Corridor(TRIFLES["nothing"]), n_critic_updates=2, seed=0).learn(256)
+    while not model._parts.search.scouting:
+        model.learn(256, reset_num_timesteps=False)
+    model._parts.search.scout._values.network.first.weight.data.fill_(np.nan)
+    assert sum(log["train/update_skipped"] for log in logged(model, 2048, reset_num_timesteps=False)) == 1

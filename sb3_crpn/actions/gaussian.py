@@ -27,10 +27,8 @@ class GaussianActions:
     action's effect is far easier to see.
     """
 
-    heads: tuple[str, ...] = ("short_value",)
-
-    def __init__(self, policy: ActorCriticPolicy):
-        self.units = ActionUnits.of(policy)
+    def __init__(self, policy: ActorCriticPolicy, heads: tuple[str, ...] = ("short_value",)):
+        self.units, self.heads = ActionUnits.of(policy), heads
         self.n_inputs, self.n_outputs = len(self.units.radius), 1
 
     @staticmethod

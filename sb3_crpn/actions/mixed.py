@@ -30,8 +30,7 @@ class MixedActions:
     heads = CategoricalActions.heads
 
     def __init__(self, policy: ActorCriticPolicy):
-        self.amounts, self.choices = GaussianActions(policy), CategoricalActions(policy)
-        self.amounts.heads = ()
+        self.amounts, self.choices = GaussianActions(policy, heads=()), CategoricalActions(policy)
         self.n_amounts = self.amounts.n_inputs
         self.n_inputs, self.n_outputs = self.amounts.n_inputs + self.choices.n_inputs, self.choices.n_outputs
 

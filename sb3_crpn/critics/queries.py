@@ -14,9 +14,13 @@ from sb3_crpn.rollouts.batch import leaves, map_obs, to_tensor
 from sb3_crpn.rollouts.normalization import Normalization
 
 
-def at_states(network: QNetwork, obs: Any) -> AtStates:
+def prepared(network: QNetwork, obs: Any) -> Any:
     """From arrays of the environment's own observations."""
-    return network.at(network.prepare(map_obs(lambda x: to_tensor(x, network.knees.device), obs)))
+    return network.prepare(map_obs(lambda x: to_tensor(x, network.knees.device), obs))
+
+
+def at_states(network: QNetwork, obs: Any) -> AtStates:
+    return network.at(prepared(network, obs))
 
 
 def values_of(outputs: AtStates, model: ActionModel, actions: th.Tensor) -> th.Tensor:

@@ -1,13 +1,17 @@
 """The search for sparse rewards: when the scout plays in the policy's place."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.critics import queries
 from sb3_crpn.critics.action_value import ActionValueCritic
 from sb3_crpn.critics.base import Data
+from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.sampling import MAX_NUMBERS
 from sb3_crpn.exploration.evidence import evidence_per_step
 from sb3_crpn.exploration.scout import Scout
@@ -16,7 +20,8 @@ from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 from sb3_crpn.policies.shapes import flat_size
 from sb3_crpn.replay.persistence import persistence
-from sb3_crpn.rollouts.batch import map_obs, to_tensor
+from sb3_crpn.replay.ring import Rows
+from sb3_crpn.replay.store import Store
 from sb3_crpn.rollouts.noise import FREE, Holding
 
 SCOUT_SHARE = 0.4  # of the steps
@@ -56,6 +61,11 @@ class Search(Part):
         #: It is not saved, since it soon learns again from the replay
         self.scout: Scout | None = None
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """The scout starts afresh, since a failed update may have spoiled it."""
+        super().load_state_dict(state_dict, strict)
+        self.scout = None
+
     @property
     def share(self) -> float:
         """Of the steps, those that the scout plays or in which a draw is held."""
@@ -83,8 +93,9 @@ class Search(Part):
     def update(self, data: Data, actor: Actor, critic: ActionValueCritic, n_envs: int, settings: Settings) -> None:
         """After the critic's."""
         assert data.replay is not None
+        new = data.replay.at(data.replay.latest(len(data.steps)))
         if self.evidence < ENOUGH_EVIDENCE:
-            self.evidence += self._new_evidence(data, critic, actor)
+            self.evidence += self._new_evidence(data.replay, new, critic.network)
         if self.evidence >= ENOUGH_EVIDENCE:
             self.weight, self.scouting, self.scout = 0.0, False, None
             return
@@ -94,7 +105,7 @@ class Search(Part):
         scouted = len(data.steps) * bool(self.playing(actor))
         self.owed += SCOUT_SHARE * self.weight * len(data.steps) - scouted
         # A turn lasts for an episode, since one that is shared shows what neither player can do
-        self.episodes += np.count_nonzero(data.replay.at(data.replay.latest(len(data.steps))).times == 0) / n_envs
+        self.episodes += np.count_nonzero(new.times == 0) / n_envs
         self.steps += len(data.steps) / n_envs
         if self.episodes >= 1 or self.steps >= MAX_TURN:
             self.scouting, self.episodes, self.steps = self.owed >= FIRST_TURN, 0.0, 0.0
@@ -103,14 +114,11 @@ class Search(Part):
             self.scout.update(data, actor, settings)
 
     @th.no_grad()
-    def _new_evidence(self, data: Data, critic: ActionValueCritic, actor: Actor) -> float:
+    def _new_evidence(self, replay: Store, new: Rows, network: QNetwork) -> float:
         """An episode that ends before its time says something too, as far as that changes its return."""
-        assert data.replay is not None
-        replay, network, n_new = data.replay, critic.network, len(data.steps)
-        new = replay.at(replay.latest(n_new))
         self.longest = max(self.longest, int(new.times.max()))
         rows = replay.at(replay.latest(max(min(JUDGED_STEPS, MAX_NUMBERS // flat_size(network.space)), 2)))
-        points = network.points(network.prepare(map_obs(lambda x: to_tensor(x, actor.policy.device), rows.obs)))
+        points = network.points(queries.prepared(network, rows.obs))
         sizes = np.maximum(np.abs(new.rewards), abs(rows.rewards.mean()))
         early_ends = float(sizes[new.terminated & (new.times < self.longest)].sum() / (sizes.max() or np.inf))
-        return n_new * (ANY_STEP + evidence_per_step(rows, points, replay.action_space)) + EARLY_END * early_ends
+        return len(sizes) * (ANY_STEP + evidence_per_step(rows, points, replay.action_space)) + EARLY_END * early_ends

@@ -135,11 +135,13 @@ def test_swapping_each_value_in_gives_what_the_network_gives_for_that_action(spa
     assert found.shape == (300, logit) and np.ptp(found) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_defaults_learn_choices_that_share_a_budget():
     assert score(CRPN("MlpPolicy", make_vec_env(Budget, 8), seed=0).learn(6144), Budget, 200) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_defaults_learn_a_rare_costly_action_that_pays_back_slowly():
     model = CRPN("MlpPolicy", make_vec_env(everyday.Maintain, 4), seed=0).learn(20_480)

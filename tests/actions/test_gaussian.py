@@ -48,6 +48,7 @@ def final_noise(pay, steps, **settings):
     return logged(model, steps)[-1]["train/std"]
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_noise_falls_where_it_is_costly_and_rises_where_it_is_free():
     assert final_noise(lambda obs, action, rng: -abs(action[0] - obs[0] / 2), 16_384) < 0.1

@@ -18,6 +18,7 @@ from sb3_crpn.solvers import CubicSolution
 from tests.helpers import Toy, actor_vector, logged, same, state_of
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize(("algorithm", "critic"), [(CRPN, "auto"), (ACRPN, "value")])
 def test_each_critic_solves_cartpole(algorithm, critic):
@@ -25,6 +26,7 @@ def test_each_critic_solves_cartpole(algorithm, critic):
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1), 10)[0] >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     kwargs = CRPN.PAPER_KWARGS | dict(alpha=1e3, n_episodes=50)

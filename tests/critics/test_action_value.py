@@ -71,6 +71,18 @@ def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 
+@pytest.mark.parametrize("error", [-1e6, 1e6])
+def test_returns_stay_possible_however_wrong_the_values_are(error, monkeypatch):
+    env = Toy(length=8, reward=lambda env, _: -env.np_random.random(), truncate=True)
+    model = CRPN("MlpPolicy", env, gamma=0.9, seed=0).learn(256)
+    critic, returns = model._parts.critic, []
+    critic.network.values.mean += error
+    monkeypatch.setattr("sb3_crpn.critics.scale.level_shift", lambda *_: 0.0)
+    monkeypatch.setattr("sb3_crpn.critics.scale.follow_returns", lambda _, found, recent: returns.append(found))
+    model.learn(256, reset_num_timesteps=False)
+    assert np.concatenate(returns).min() >= -10 and np.concatenate(returns).max() <= 0
+
+
 @pytest.mark.learning
 def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3584).save(tmp_path / "model")
@@ -97,6 +109,7 @@ def test_the_size_of_a_step_does_not_depend_on_how_episodes_end(few_states):
     assert limits(True) == limits(False)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
@@ -105,6 +118,7 @@ def test_a_constant_in_the_rewards_does_not_hold_an_endless_task_back(offset):
     assert model.predict(np.zeros(4), deterministic=True)[0][0] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     def flip(callback):
@@ -116,6 +130,7 @@ def test_rewards_that_a_callback_rewrites_soon_outvote_the_old_ones():
     assert score(model, lambda: Copy(gain=-1.0)) > -0.05
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("actions", [None, gym.spaces.Discrete(2)], ids=str)
 def test_a_task_that_changes_to_far_smaller_rewards_is_learned_anew_and_its_steps_are_kept(actions, tmp_path):
@@ -164,6 +179,7 @@ def test_the_higher_of_two_peaks_is_played():
     assert act(model, np.float32([[-1], [1]])).ravel() == pytest.approx([-0.7, 0.7], abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_defaults_swing_the_pendulum_up():
     model = CRPN("MlpPolicy", make_vec_env("Pendulum-v1", 4), seed=0).learn(12_000)

@@ -44,6 +44,7 @@ def test_a_rare_event_counts_for_its_expectation(sign):
     assert act(CRPN("MlpPolicy", env, seed=0).learn(8192)).mean() == pytest.approx(float(sign < 0), abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize(("times", "size", "steps"), [((100, 700, 701, 1500), -1e9, 8192), ((100, 700), 1e4, 10_240)])
 def test_a_few_wild_rewards_do_no_lasting_harm(times, size, steps):

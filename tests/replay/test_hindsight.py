@@ -115,12 +115,14 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
     np.testing.assert_array_equal((goals == 0).mean(0), kept)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_defaults_flip_twelve_bits():
     model = CRPN("MultiInputPolicy", BitFlippingEnv(12, max_steps=12), seed=0).learn(8192)
     assert evaluate(model, "Twelve bits", 0, 50) >= 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize(("draw", "facts"), [(0, dict(risky=False)), (3, dict(risky=True, rewards=[None, None]))], ids=str)
 def test_the_defaults_reach_a_goal_and_pass_up_a_risk_under_a_dense_reward(draw, facts):

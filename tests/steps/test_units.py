@@ -122,6 +122,7 @@ def test_a_placeholder_on_one_side_is_learned(low):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("quiet_steps", [0, 1500])
 def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
@@ -136,6 +137,7 @@ def test_a_wide_range_that_is_seldom_needed_is_not_lost(quiet_steps):
     assert act(model, np.float32([[0], [1]])).ravel() == pytest.approx([10, 800], abs=60)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_a_weak_action_reaches_its_optimum_beside_a_strong_and_a_pinned_one():
     box = spaces.Box(np.float32([-1, -1, 230]), np.float32([1, 1, 230]))
