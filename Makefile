@@ -28,9 +28,9 @@ scorecard: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 ifndef ARGS
-	$(INSTALL) dm-control box2d minatar highway-env sbx-rl
+	$(INSTALL) dm-control box2d minatar highway-env sbx-rl d3rlpy
 	for suite in dm_control small sparse choices coordination memory goals boards; do $(BIN)/python -m benchmarks.suite $$suite || exit; done
-	for table in zoo finetuning images speed time_to_return; do $(BIN)/python -m benchmarks.$$table || exit; done
+	for table in zoo logs finetuning images speed time_to_return; do $(BIN)/python -m benchmarks.$$table || exit; done
 endif
 
 .venv/.base: setup.cfg constraints.txt

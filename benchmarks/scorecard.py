@@ -14,6 +14,7 @@ import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import tasks, variants
+from benchmarks.cloning import Clone
 from benchmarks.drawn import FAMILIES
 from benchmarks.drawn.logs import Logs
 from benchmarks.drawn.mixed import InOneBox, Tend
@@ -39,6 +40,11 @@ def run_from_logs(seed: int, variant: str) -> Record:
     """The score is that of ``pretrain``, and ``live`` has those after each 1,024 steps of the environment."""
     logs = Logs(seed)
     task = logs.task
+    if variant == "cloning":
+        episodes, start = logs.episodes(), time.process_time()
+        clone = Clone(task, episodes, seed)
+        cost = dict(steps=sum(len(each["rewards"]) for each in episodes), cpu=round(time.process_time() - start, 1))
+        return dict(score=round(task.score(clone), 3), **logs.facts, **cost)
     with variants.applied(variant) as settings:
         model = make_agent("CRPN", "", type(task)(seed), seed, **settings)
         model.replay_buffer.add_episodes(logs.episodes())
@@ -141,7 +147,7 @@ def main() -> None:
     wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}
     kept = read(RESULTS / "scorecard.jsonl")
     jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
-    jobs = [job for job in jobs if (job["group"], job["variant"]) != ("logs", "PPO")]
+    jobs = [job for job in jobs if job["variant"] != ("PPO" if job["group"] == "logs" else "cloning")]
     if not args.no_train:
         run_missing(run, [job for job in jobs if not select(kept, **job)], args.results, args.workers)
     print(report(kept + read(args.results), wanted, args.variants))

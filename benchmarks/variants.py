@@ -1,6 +1,6 @@
 """
-Variants of the learner, made from outside it. A variant is "default", "PPO", "one-box" (which packs a choice with an amount
-into one Box, as PPO needs), or changes joined by commas. A change is
+Variants of the learner, made from outside it. A variant is "default", "PPO", "cloning" (for logs), "one-box" (which packs
+a choice with an amount into one Box, as PPO needs), or changes joined by commas. A change is
 
 - the name of a mechanism in ``OFF``, which is switched off,
 - an argument of CRPN, as in ``gamma=0.98``, or

@@ -1,0 +1,43 @@
+"""Plain behaviour cloning, as a baseline for learning from logs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+
+N_BATCHES, BATCH_SIZE = 5000, 256
+
+
+class Clone:
+    """SB3's MlpPolicy, fitted by maximum likelihood to standardized observations and to actions in [-1, 1]."""
+
+    def __init__(self, env: Any, episodes: Sequence[dict[str, Any]], seed: int):
+        th.manual_seed(seed)
+        self.space, self.action_space = env.observation_space, env.action_space
+        self.continuous = isinstance(self.action_space, spaces.Box)
+        obs = np.array([spaces.flatten(self.space, each) for episode in episodes for each in episode["observations"][:-1]])
+        actions = np.concatenate([episode["actions"] for episode in episodes])
+        self.mean, self.std = obs.mean(0), obs.std(0) + 1e-8
+        if self.continuous:
+            low, high = self.action_space.low, self.action_space.high
+            self.center, self.radius = (high + low) / 2, (high - low) / 2
+            actions = np.float32((actions - self.center) / self.radius)
+        self.policy = ActorCriticPolicy(spaces.Box(-np.inf, np.inf, self.mean.shape), self.action_space, lambda _: 3e-3)
+        inputs, targets = self._inputs(obs), th.as_tensor(actions)
+        decay = th.optim.lr_scheduler.CosineAnnealingLR(self.policy.optimizer, N_BATCHES)
+        for batch in th.randint(len(obs), (N_BATCHES, BATCH_SIZE)):
+            self.policy.optimizer.zero_grad()
+            self.policy.get_distribution(inputs[batch]).log_prob(targets[batch]).mean().neg().backward()
+            self.policy.optimizer.step()
+            decay.step()
+
+    def _inputs(self, flat: np.ndarray) -> th.Tensor:
+        return th.as_tensor((flat - self.mean) / self.std, dtype=th.float32)
+
+    @th.no_grad()
+    def __call__(self, obs: Any) -> Any:
+        action = self.policy.get_distribution(self._inputs(spaces.flatten(self.space, obs)[None])).mode()[0].numpy()
+        return self.center + self.radius * action.clip(-1, 1) if self.continuous else action
