@@ -35,6 +35,7 @@ def test_water_in_litres_is_learned():
     assert score(CRPN("MlpPolicy", DummyVecEnv([lambda: Irrigate(20)] * 4), seed=0).learn(2048), lambda: Irrigate(20), 4) > 40
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize(
     "make",

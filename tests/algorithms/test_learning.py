@@ -36,6 +36,7 @@ def test_the_published_recipe_passes_200_on_cartpole_within_100_updates():
     assert mean > 200
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("solver", ["auto", "dense", "lanczos", "newton_cg", "gradient_descent", "cauchy"])
 @pytest.mark.parametrize("critic", ["value", "action_value"])

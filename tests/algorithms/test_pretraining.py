@@ -55,6 +55,7 @@ def test_a_noisy_controller_is_improved_on_and_the_estimates_are_near_the_truth(
     assert found.estimated_return == pytest.approx(-np.square(act(model) - 0.7 * GRID).mean(), abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_a_choice_that_was_seldom_logged_is_taken_where_it_paid():
     logs = one_step_logs(lambda _: np.random.choice(3, p=[0.7, 0.15, 0.15]), lambda obs, action, _: action == 1 + (obs[0] > 0))

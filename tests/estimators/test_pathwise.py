@@ -72,13 +72,10 @@ def test_the_derivatives_match_a_dense_float64_reference(monkeypatch):
         """A mean beyond a bound is valued as if it were on it."""
         return q(states, (mean - start[0] + start[0].clamp(-1, 1) + jitter).clamp(-1, 1))
 
-    scale = (
-        gaussian.GAIN
-        / (start[1].exp() * th.func.grad(lambda mean: values(mean).sum())(start[0])).square().sum(1).mean().sqrt()
-    )
+    scale = gaussian.GAIN / (start[1].exp() * th.func.grad(lambda mean: values(mean).sum())(start[0])).square().mean().sqrt()
 
     def cost(both):
-        penalty = gaussian.GAIN / start[1].exp() / math.sqrt(2) / 2 * (both[0].abs() - 1).relu().square()
+        penalty = gaussian.GAIN / start[1].exp() / 2 * (both[0].abs() - 1).relu().square()
         of_noise = gaussian.NOISE_PULL / 2 * (both[1] - math.log(0.25)) ** 2 - 0.02 * both[1]
         return (-scale * values(both[0]) + (penalty + of_noise).sum(1)).mean()
 

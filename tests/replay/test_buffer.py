@@ -116,6 +116,7 @@ def test_an_impossible_step_is_named_and_changes_nothing(actions, bad, message):
     assert before.getvalue() == after.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 def test_the_critic_learns_from_a_demonstrator_what_the_policy_has_not_tried():
     model = CRPN(
@@ -126,6 +127,7 @@ def test_the_critic_learns_from_a_demonstrator_what_the_policy_has_not_tried():
     assert model.learn(1024).action_values(np.zeros((2, 1)), [[0], [2.5]]) == pytest.approx([0, 6.25], abs=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("with_masks", [False, True])
 def test_demonstrations_teach_a_masked_model(with_masks):

@@ -25,6 +25,7 @@ def test_features_of_any_size_are_learned(settings, unit, offset):
     assert score(learned(env, 3072, **settings), env) > -0.05
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @CRITICS
 @pytest.mark.parametrize(("bound", "gain"), [(100, 1), (1e4, 1), (500, 500)])
@@ -111,6 +112,7 @@ def test_ppos_values_survive_updates_in_which_the_critic_hardly_learns():
     assert th.allclose(model.learn(384).policy.predict_values(obs), ppo.policy.predict_values(obs), rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.learning
 @pytest.mark.parametrize("low", [0, 5])
 def test_a_placeholder_on_one_side_is_learned(low):
