@@ -1,10 +1,9 @@
 """What each mechanism of the default learner is worth: the scorecard without it, on the groups that it is meant to help."""
 
 import argparse
-from pathlib import Path
 
 from benchmarks import scorecard
-from benchmarks.jobs import RESULTS, Record, read, run_missing, select
+from benchmarks.jobs import Record
 from benchmarks.report import table
 
 #: By the names in ``variants.OFF``. "suite/Task" is one task of a suite.
@@ -57,10 +56,7 @@ def report(records: list[Record], wanted: dict[tuple[str, str], list[Record]]) -
     """``wanted`` has the cases of each mechanism and group."""
     rows = [["Without", "Group", "Runs", "Change of the score"]]
     for (name, group), cases in wanted.items():
-        runs, defaults = (
-            [run for case in cases for run in select(records, **case, **scorecard.marks_of(variant))[:1]]
-            for variant in (name, "default")
-        )
+        runs, defaults = (scorecard.runs_of(records, cases, variant) for variant in (name, "default"))
         if difference := scorecard.paired_difference(runs, defaults):
             rows.append([name, group, str(len(runs)), difference])
     return table(rows)
@@ -69,12 +65,7 @@ def report(records: list[Record], wanted: dict[tuple[str, str], list[Record]]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mechanisms", nargs="*", default=list(JUDGED_ON), help=f"of {', '.join(JUDGED_ON)}")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--draws", type=int, default=12, help="of each family")
-    parser.add_argument("--seeds", type=int, default=3, help="for each task of a suite")
-    parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
-    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
-    parser.add_argument("--workers", type=int, default=2)
+    scorecard.add_options(parser, n_seeds=3)
     args = parser.parse_args()
     if unknown := set(args.mechanisms) - set(JUDGED_ON):
         parser.error(f"there is no mechanism {unknown.pop()!r}")
@@ -83,13 +74,8 @@ def main() -> None:
         for name in args.mechanisms
         for group in JUDGED_ON[name]
     }
-    kept, jobs = read(RESULTS / "scorecard.jsonl"), []
-    for (name, _), cases in wanted.items():
-        own = [case | scorecard.marks_of(variant) for variant in ("default", name) for case in cases]
-        jobs += [job for job in own if job not in jobs and not select(kept, **job)]
-    if not args.no_train:
-        run_missing(scorecard.run, jobs, args.results, args.workers)
-    print(report(kept + read(args.results), wanted))
+    pairs = [(case, variant) for (name, _), cases in wanted.items() for variant in ("default", name) for case in cases]
+    print(report(scorecard.records_after([case | scorecard.marks_of(variant) for case, variant in pairs], args), wanted))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,19 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 N_BATCHES, BATCH_SIZE = 5000, 256
 
 
+def fit(policy: ActorCriticPolicy, obs: th.Tensor, actions: th.Tensor) -> None:
+    """By maximum likelihood."""
+    optimizer = th.optim.Adam(policy.parameters(), 3e-3)
+    decay = th.optim.lr_scheduler.CosineAnnealingLR(optimizer, N_BATCHES)
+    for batch in th.randint(len(obs), (N_BATCHES, BATCH_SIZE)):
+        optimizer.zero_grad()
+        policy.get_distribution(obs[batch]).log_prob(actions[batch]).mean().neg().backward()
+        optimizer.step()
+        decay.step()
+
+
 class Clone:
-    """SB3's MlpPolicy, fitted by maximum likelihood to standardized observations and to actions in [-1, 1]."""
+    """SB3's MlpPolicy, fitted to standardized observations and to actions in [-1, 1]."""
 
     def __init__(self, env: Any, episodes: Sequence[dict[str, Any]], seed: int):
         th.manual_seed(seed)
@@ -25,14 +36,8 @@ class Clone:
             low, high = self.action_space.low, self.action_space.high
             self.center, self.radius = (high + low) / 2, (high - low) / 2
             actions = np.float32((actions - self.center) / self.radius)
-        self.policy = ActorCriticPolicy(spaces.Box(-np.inf, np.inf, self.mean.shape), self.action_space, lambda _: 3e-3)
-        inputs, targets = self._inputs(obs), th.as_tensor(actions)
-        decay = th.optim.lr_scheduler.CosineAnnealingLR(self.policy.optimizer, N_BATCHES)
-        for batch in th.randint(len(obs), (N_BATCHES, BATCH_SIZE)):
-            self.policy.optimizer.zero_grad()
-            self.policy.get_distribution(inputs[batch]).log_prob(targets[batch]).mean().neg().backward()
-            self.policy.optimizer.step()
-            decay.step()
+        self.policy = ActorCriticPolicy(spaces.Box(-np.inf, np.inf, self.mean.shape), self.action_space, lambda _: 0.0)
+        fit(self.policy, self._inputs(obs), th.as_tensor(actions))
 
     def _inputs(self, flat: np.ndarray) -> th.Tensor:
         return th.as_tensor((flat - self.mean) / self.std, dtype=th.float32)

@@ -7,6 +7,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
+from benchmarks.cloning import fit
 from benchmarks.compare import SEEDS
 from benchmarks.jobs import RESULTS, Record, learner, run_missing
 from benchmarks.report import table
@@ -22,12 +23,7 @@ def cloned(seed: int) -> CRPN:
     """A new model, fitted by maximum likelihood to a teacher's actions at the states of its replay."""
     teacher, model = CRPN("MlpPolicy", TASK, seed=seed).learn(TEACHER_STEPS), CRPN("MlpPolicy", TASK, seed=seed + 1)
     states = teacher.replay_buffer.sample(TEACHER_STEPS).observations.cpu().numpy()
-    obs, actions = th.as_tensor(states), th.as_tensor(teacher.predict(states)[0])
-    optimizer = th.optim.Adam(model.policy.parameters())
-    for batch in th.randint(len(obs), (10_000, 256)):
-        optimizer.zero_grad()
-        model.policy.get_distribution(obs[batch]).log_prob(actions[batch]).mean().neg().backward()
-        optimizer.step()
+    fit(model.policy, th.as_tensor(states), th.as_tensor(teacher.predict(states)[0]))
     return model
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.cloning import Clone
 from benchmarks.compare import SEEDS
+from benchmarks.drawn.logs import episode
 from benchmarks.jobs import RESULTS, Record, learner, run_missing
 from benchmarks.report import table
 from sb3_crpn import CRPN
@@ -25,18 +26,6 @@ LIVE_STEPS, LIVE_ROUNDS = 2048, 4
 N_EPISODES = 10
 Episodes = list[dict[str, Any]]
 Policy = Callable[[np.ndarray], np.ndarray]
-
-
-def episode(env: gym.Env, policy: Policy, seed: int) -> dict[str, Any]:
-    observations, rows = [env.reset(seed=seed)[0]], []
-    while not rows or not any(rows[-1][2:]):
-        obs, *outcome, _ = env.step(action := policy(observations[-1]))
-        observations.append(obs)
-        rows.append((action, *outcome))
-    columns = map(np.array, zip(*rows, strict=True))
-    return dict(
-        zip(("actions", "rewards", "terminations", "truncations"), columns, strict=True), observations=np.array(observations)
-    )
 
 
 def mean_return(episodes: Episodes) -> float:

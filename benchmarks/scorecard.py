@@ -93,6 +93,11 @@ def marks_of(variant: str) -> Record:
     return dict(variant=name) | (dict(commit=commit) if commit else {} if name == "PPO" else dict(learner=learner()))
 
 
+def runs_of(records: list[Record], own: list[Record], variant: str) -> list[Record]:
+    """The variant's record of each of those cases that has one."""
+    return [run for case in own for run in select(records, **case, **marks_of(variant))[:1]]
+
+
 def summary(runs: list[Record]) -> list[str]:
     scores, worst = np.array([run["score"] for run in runs]), min(runs, key=lambda run: run["score"])
     return [
@@ -116,15 +121,32 @@ def paired_difference(runs: list[Record], references: list[Record]) -> str:
 
 def report(records: list[Record], wanted: dict[str, list[Record]], names: list[str]) -> str:
     """``wanted`` has each group's cases, and ``names`` the variants."""
-    records = [record | dict(commit=record.get("commit", "").rstrip("+")) for record in records]
     rows = [["Group", "Variant", "Mean", "Solved", "No better than idle", "False alarms", "Worst", "ms a step", "Difference"]]
     drawn = [case for group in wanted if group in FAMILIES for case in wanted[group]]
     for group, own in (wanted | ({"All drawn": drawn} if len(wanted.keys() & FAMILIES) > 1 else {})).items():
-        runs = [[run for case in own for run in select(records, **case, **marks_of(name))[:1]] for name in names]
+        runs = [runs_of(records, own, name) for name in names]
         for name, found in zip(names, runs, strict=True):
             if found:
                 rows.append([group, name, *summary(found), paired_difference(found, runs[0]) * (name != names[0])])
     return table(rows)
+
+
+def add_options(parser: argparse.ArgumentParser, n_seeds: int) -> None:
+    parser.add_argument("--first", type=int, default=0, help="the first seed; tune on those under 20,000")
+    parser.add_argument("--draws", type=int, default=12, help="of each family")
+    parser.add_argument("--seeds", type=int, default=n_seeds, help="for each task of a suite")
+    parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
+    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
+    parser.add_argument("--workers", type=int, default=2)
+
+
+def records_after(jobs: list[Record], args: argparse.Namespace) -> list[Record]:
+    """The published records and the user's, once those of the ``jobs`` that neither has have been run."""
+    published = read(RESULTS / "scorecard.jsonl")
+    if not args.no_train:
+        missing = [job for place, job in enumerate(jobs) if job not in jobs[:place] and not select(published, **job)]
+        run_missing(run, missing, args.results, args.workers)
+    return [record | dict(commit=record.get("commit", "").rstrip("+")) for record in published + read(args.results)]
 
 
 def main() -> None:
@@ -133,24 +155,16 @@ def main() -> None:
     )
     parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join([*FAMILIES, 'logs', *SUITES])}")
     parser.add_argument("--variants", nargs="+", default=["default"], help="name@commit reads that commit's records")
-    parser.add_argument("--first", type=int, default=0, help="the first seed; tune on those under 20,000")
-    parser.add_argument("--draws", type=int, default=12, help="of each family")
-    parser.add_argument("--seeds", type=int, default=1, help="for each task of a suite")
     parser.add_argument("--tasks", nargs="+", default=[""], help="only those whose names start so")
-    parser.add_argument("--results", type=Path, default=Path("logs/scorecard.jsonl"), help="where new records go")
-    parser.add_argument("--no-train", action="store_true", help="report on the runs that are recorded")
-    parser.add_argument("--workers", type=int, default=2)
+    add_options(parser, n_seeds=1)
     args = parser.parse_args()
     if unknown := set(args.groups) - {*GROUPS, *SUITES}:
         parser.error(f"there is no group {unknown.pop()!r}")
     wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
     wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}
-    kept = read(RESULTS / "scorecard.jsonl")
     jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
     jobs = [job for job in jobs if job["variant"] != ("PPO" if job["group"] == "logs" else "cloning")]
-    if not args.no_train:
-        run_missing(run, [job for job in jobs if not select(kept, **job)], args.results, args.workers)
-    print(report(kept + read(args.results), wanted, args.variants))
+    print(report(records_after(jobs, args), wanted, args.variants))
 
 
 if __name__ == "__main__":

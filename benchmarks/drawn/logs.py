@@ -1,5 +1,6 @@
 """Logs of a drawn task, from a controller that is good, poor or each in turn, and noisy or deterministic."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,17 @@ from benchmarks.drawn.control import Fall, Plant, Runaway
 from benchmarks.drawn.decisions import Payback, Table
 
 N_STEPS = 10_000
+
+
+def episode(env: Any, policy: Callable[[Any], Any], seed: int) -> dict[str, Any]:
+    """With Minari's fields."""
+    observations, rows = [env.reset(seed=seed)[0]], []
+    while not rows or not any(rows[-1][2:]):
+        obs, *outcome, _ = env.step(action := policy(observations[-1]))
+        observations.append(obs)
+        rows.append((action, *outcome))
+    columns = map(np.array, [observations, *zip(*rows, strict=True)])
+    return dict(zip(("observations", "actions", "rewards", "terminations", "truncations"), columns, strict=True))
 
 
 class Logs:
@@ -42,14 +54,7 @@ class Logs:
         return 0 if poor and self.side @ spaces.flatten(task.observation_space, obs) > 0 else action
 
     def episodes(self) -> list[dict[str, Any]]:
-        self.task.scoring, found, count = False, [], 0
-        while count < N_STEPS:
-            observations, rows = [self.task.reset(seed=len(found))[0]], []
-            while not rows or not any(rows[-1][2:]):
-                obs, *outcome, _ = self.task.step(action := self.rule(observations[-1]))
-                observations.append(obs)
-                rows.append((action, *outcome))
-            fields = zip(("actions", "rewards", "terminations", "truncations"), zip(*rows, strict=True), strict=True)
-            found.append(dict(fields, observations=observations))
-            count += len(rows)
+        self.task.scoring, found = False, []
+        while sum(len(each["rewards"]) for each in found) < N_STEPS:
+            found.append(episode(self.task, self.rule, len(found)))
         return found

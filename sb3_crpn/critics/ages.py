@@ -15,7 +15,7 @@ MAX_UNDATED = 0.8  # the rest keep their age, so that a change can show
 def undated_share(network: QNetwork, examples: Examples, errors: Errors) -> float:
     """
     The share of old steps that are to be fitted at age 0. It falls as far as their age helps to predict their returns,
-    and as far as those vary more than today's.
+    and as far as the examples' returns vary more than today's.
 
     :param errors: Those of the examples, at their own ages
     """

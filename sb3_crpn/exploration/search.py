@@ -93,8 +93,8 @@ class Search(Part):
     def update(self, data: Data, actor: Actor, critic: ActionValueCritic, n_envs: int, settings: Settings) -> None:
         """After the critic's."""
         assert data.replay is not None
-        new = data.replay.at(data.replay.latest(len(data.steps)))
         if self.evidence < ENOUGH_EVIDENCE:
+            new = data.replay.at(data.replay.latest(len(data.steps)))
             self.evidence += self._new_evidence(data.replay, new, critic.network)
         if self.evidence >= ENOUGH_EVIDENCE:
             self.weight, self.scouting, self.scout = 0.0, False, None
