@@ -7,5 +7,5 @@ from sb3_crpn.diagnostics import evaluate_stationarity
 from sb3_crpn.export import export_onnx
 from sb3_crpn.solvers import solve_cubic
 
-__version__ = "0.1.0"
+__version__ = "0.5.0"
 __all__ = ["ACRPN", "CRPN", "REINFORCE", "evaluate_stationarity", "export_onnx", "solve_cubic"]
