@@ -8,7 +8,6 @@ a choice with an amount into one Box, as PPO needs), or changes joined by commas
 """
 
 import ast
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,9 +33,7 @@ OFF: dict[str, dict[str, Any]] = {
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
-    "age": {"critics.ages.undated_share": lambda *_: 1.0},
-    "undated-steps": {"critics.ages.MAX_UNDATED": 0.0},
-    "value-bounds": {"critics.targets.possible_values": lambda *_: (-math.inf, math.inf)},
+    "age": {"critics.targets.ages": lambda ids, *_: 0 * ids},
     "search-keeps-steps": {
         "algorithms.crpn.Data._replace": lambda data, searching=0, **changes: Data(**data._asdict() | changes)
     },

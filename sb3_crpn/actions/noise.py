@@ -14,10 +14,10 @@ NEWTON_SHARE = 0.6
 ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the curvature comes to at least
 MIN_ERROR = 0.04
 DECAY = 0.85  # of the two averages, in each update
-MIN_NOISE, MAX_NOISE = 1e-3, 0.35
-MAX_LENGTH = 0.9  # of the noise, as a vector
+MIN_NOISE, MAX_NOISE = 1e-3, 0.45
+MAX_LENGTH = 1.3  # of the noise, as a vector
 WIDE_LENGTH = 0.7  # the same, for the scout and for a wide start
-PLAIN_SHARE = 0.5  # of the largest noise, without curvature
+PLAIN_SHARE = 0.4  # of the largest noise, without curvature
 
 
 def noise_floor(policy: ActorCriticPolicy) -> th.Tensor | None:

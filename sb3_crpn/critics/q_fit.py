@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_crpn.critics import ages, fitting, scale, targets
+from sb3_crpn.critics import fitting, scale
 from sb3_crpn.critics.heads import Examples
 from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.critics.sampling import MAX_NUMBERS, ReplaySampler, Seen
@@ -50,7 +50,6 @@ class QFit(Part):
     Peng's Q(lambda), with one network and no target network.
 
     :param error: A running median of its squared error on steps that it has not been fitted to, in standardized units
-    :param least: Of all the rewards that it has been fitted to, and ``most`` likewise
     """
 
     KIND = "action values"
@@ -58,8 +57,6 @@ class QFit(Part):
     network: QNetwork
     optimizer: Soap
     error: float = 0.0
-    least: float = math.inf
-    most: float = -math.inf
 
     def fit(self, sampler: ReplaySampler, lesson: Lesson) -> float:
         """In rounds, each with fresh targets. Gives the last one's mean squared error."""
@@ -87,18 +84,13 @@ class QFit(Part):
         network, values = self.network, self.network.values
         seen, steps = sampler.look_at(segments), np.flatnonzero(segments.is_step)
         segments = segments._replace(rewards=lesson.rewards(segments, seen))
-        self.least = min(self.least, float(segments.rewards[steps].min()))
-        self.most = max(self.most, float(segments.rewards[steps].max()))
-        fitted = bool(values.count and values.std)
-        bounds = targets.possible_values(self.least, self.most, lesson.gamma) if fitted else (-math.inf, math.inf)
-        found, undated = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda, bounds), 0.0
+        found = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda)
 
-        if fitted:
+        if values.count and values.std:
             examples = sampler.examples(segments, seen, found, lesson.aged)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
-            errors = fitting.errors_of(network, probe := examples.at(sampler.tensor(rows)))
+            errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
             shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
-            undated = ages.undated_share(network, probe, errors)
             if len(new := steps[segments.ids[steps] >= lesson.new][:PROBED_ROWS]) > 1:
                 error = min(float(fitting.errors_of(network, examples.at(sampler.tensor(new))).each.var()), 1.0)
                 self.error += min(max(error - self.error, -ERROR_MOVE), ERROR_MOVE)
@@ -107,8 +99,4 @@ class QFit(Part):
         values.mean += shift
         found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        if not values.std:
-            return None
-        examples = sampler.examples(segments, seen, found, lesson.aged)
-        dated = sampler.tensor(sampler.rng.random((len(segments.ids), 1)) >= undated)
-        return examples._replace(ages=examples.ages * dated), steps
+        return (sampler.examples(segments, seen, found, lesson.aged), steps) if values.std else None

@@ -157,14 +157,12 @@ class ReplaySampler:
         blocks = [self._look_at(self._rows(segments.ids[part], segments.goals[part])) for part in parts]
         return Seen._make(map_obs(lambda *parts: th.cat(parts), *field) for field in zip(*blocks, strict=True))
 
-    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float, bounds: tuple[float, float]) -> Returns:
-        """The returns end in values that are within the ``bounds``."""
-        guessed = self.network.in_reward_units(seen.values["value"])
-        values = guessed.clip(*bounds)
+    def returns(self, segments: Segments, seen: Seen, gamma: float, gae_lambda: float) -> Returns:
+        values = self.network.in_reward_units(seen.values["value"])
         discounts = gamma * segments.goes_on
         traces = gae_lambda * seen.corrections.cpu().numpy().astype(float) * segments.is_step
         returns = targets.lambda_returns(segments.rewards, values, discounts, traces)
-        reach = targets.lambda_returns(np.zeros_like(values), 1.0 * (values == guessed), discounts, traces)
+        reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
     def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
@@ -186,6 +184,6 @@ class ReplaySampler:
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column((aged - segments.ids).clip(min=0) / (replay.end - replay.first))
+        ages = column(targets.ages(segments.ids, aged, replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

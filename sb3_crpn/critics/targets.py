@@ -18,10 +18,12 @@ def lambda_returns(rewards: np.ndarray, values: np.ndarray, discounts: np.ndarra
     return discounted_sums(own, discounts[:-1] * corrections[1:], np.zeros(len(own), dtype=bool), future=True)
 
 
-def possible_values(least: float, most: float, gamma: float) -> tuple[float, float]:
-    """The bounds of any return, if those are the bounds of a reward. An episode may last one step, or for ever."""
-    horizon = 1 / max(1 - gamma, 1e-9)
-    return min(least, least * horizon), max(most, most * horizon)
+def ages(ids: np.ndarray, recent: int, n_rows: int) -> np.ndarray:
+    """
+    An input of the critic: 0 from the id ``recent`` on, and at most 1 for the replay's oldest step. Values are read at age 0,
+    so they follow a task that changes.
+    """
+    return (recent - ids).clip(min=0) / n_rows
 
 
 def short_rewards(segments: Segments, recent: np.ndarray, mean_value: float) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Reading what format 4 stored."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,16 +29,8 @@ def parts_state(state: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     if "network" not in critic or critic["kind"] != new["kind"]:
         return state
     kept = {name: critic[name] for name in ("reward_limit", "prior_skill", "experience")}
-    return state | dict(
-        critic=new
-        | kept
-        | dict(
-            network=_network_state(critic["network"], new["network"]),
-            optimizer=dict(count=0),
-            least=-math.inf,  # the rewards that it has seen are not known
-            most=math.inf,
-        )
-    )
+    network = _network_state(critic["network"], new["network"])
+    return state | dict(critic=new | kept | dict(network=network, optimizer=dict(count=0)))
 
 
 def _network_state(old: dict[str, th.Tensor], like: dict[str, th.Tensor]) -> dict[str, th.Tensor]:

@@ -71,18 +71,6 @@ def test_values_are_bootstrapped_at_a_time_limit_only(truncate, value):
     assert model.rollout_buffer.values.mean() == pytest.approx(value, abs=0.1)
 
 
-@pytest.mark.parametrize("error", [-1e6, 1e6])
-def test_returns_stay_possible_however_wrong_the_values_are(error, monkeypatch):
-    env = Toy(length=8, reward=lambda env, _: -env.np_random.random(), truncate=True)
-    model = CRPN("MlpPolicy", env, gamma=0.9, seed=0).learn(256)
-    critic, returns = model._parts.critic, []
-    critic.network.values.mean += error
-    monkeypatch.setattr("sb3_crpn.critics.scale.level_shift", lambda *_: 0.0)
-    monkeypatch.setattr("sb3_crpn.critics.scale.follow_returns", lambda _, found, recent: returns.append(found))
-    model.learn(256, reset_num_timesteps=False)
-    assert np.concatenate(returns).min() >= -10 and np.concatenate(returns).max() <= 0
-
-
 @pytest.mark.learning
 def test_training_resumes_gently_without_the_replay(tmp_path):
     learned(Copy, 3584).save(tmp_path / "model")
