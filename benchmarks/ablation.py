@@ -22,6 +22,7 @@ JUDGED_ON = {
     "offset": ["plant"],
     "variance-weights": ["mujoco"],
     "recent-steps": ["drift"],
+    "recent-episodes": ["dm_control/reacher-hard"],
     "age": ["drift"],
     "signal-share": ["signal"],
     "short-horizon": ["goal"],

@@ -36,7 +36,6 @@ WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
 BASE_KL, KL_EACH, MAX_KL = 0.2, 0.1, 1.0  # the default target_kl grows with the number of amounts
 IMITATED_STEPS = 16_384  # played, over which the pull fades, unless the logs are shorter
-FOCUS_EPISODES = 8  # the fewest that show where the policy now plays
 
 
 def _has_own_extractor(policy: ActorCriticPolicy) -> bool:
@@ -151,7 +150,7 @@ class ActionValueCritic(QFit):
         n_added = max(replay.size() - replay.summary().n_played, 1)
         self.imitation = 1.0 if offline else max(self.imitation - len(new) / min(n_added, IMITATED_STEPS), 0.0)
         sampler = ReplaySampler(data, self.network, self.actions(actor.policy), actor, settings.rng)
-        recent = replay.recent_steps(sampler.recent, FOCUS_EPISODES)
+        recent = sampler.recent_ids
         recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
         if settings.normalize_observations or self.network.extractor is None:
             self.network.observe(replay.observations(new), recent_obs)

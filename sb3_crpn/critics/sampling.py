@@ -22,7 +22,7 @@ SEGMENT = 16  # steps that one return may look ahead
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
-RECENT_STEPS = 1024
+RECENT_STEPS, RECENT_EPISODES = 1024, 8  # the fewest that show where the policy now plays
 RECENT_SHARE = 0.5
 
 
@@ -75,8 +75,10 @@ class ReplaySampler:
         self.replay, self.network, self.actions, self.actor, self.rng = data.replay, network, actions, actor, rng
         self.normalization = data.normalization
         timeless = data.searching if data.logged is None else 1.0
-        #: How many rows count as recent
-        self.recent = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
+        n_rows = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
+        #: The steps that show where the policy now plays, and how many rows they span
+        self.recent_ids = self.replay.recent_steps(n_rows, RECENT_EPISODES)
+        self.recent = self.replay.end - int(self.recent_ids[0])
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
