@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import tasks, variants
-from benchmarks.cloning import Clone
+from benchmarks.cloning import Clone, fit
 from benchmarks.drawn import FAMILIES
+from benchmarks.drawn.control import Glitch
 from benchmarks.drawn.logs import Logs
 from benchmarks.drawn.mixed import InOneBox, Tend
 from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
@@ -24,6 +26,8 @@ from benchmarks.suite import SUITES
 from benchmarks.training import PEER_BATCH, evaluate, make_agent
 
 GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
+DRAWN = FAMILIES | {"glitch": Glitch}
+ALL_GROUPS = [*DRAWN, "logs", "cloned", *SUITES]
 LIVE_ROUNDS = 4
 ALARMS = dict(quits="end its episodes early", fallen="far under its earlier level")
 SOLVED, NO_BETTER = 0.8, 0.05  # scores
@@ -56,13 +60,26 @@ def run_from_logs(seed: int, variant: str) -> Record:
     return dict(score=score, controller=round(task.score(logs.rule), 3), live=live, **logs.facts, **cost)
 
 
+def run_from_a_clone(seed: int, variant: str) -> Record:
+    """The policy starts as a copy of a controller. The score is the lowest of those after each 1,024 steps."""
+    logs = Logs(seed)
+    task, episodes, start = logs.task, logs.episodes(), time.process_time()
+    obs = np.concatenate([each["observations"][:-1] for each in episodes])
+    with variants.applied(variant) as settings:
+        model = make_agent("CRPN", "", type(task)(seed), seed, **settings)
+        fit(model.policy, th.as_tensor(obs), th.as_tensor(np.concatenate([each["actions"] for each in episodes])))
+        policy = partial(action_of, model, task, False)
+        scores = [task.score(policy) for _ in range(LIVE_ROUNDS) if model.learn(1024, reset_num_timesteps=False)]
+    return dict(score=round(min(scores), 3), steps=model.num_timesteps, cpu=round(time.process_time() - start, 1))
+
+
 def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Record:
     """``learner`` only marks the record."""
     warnings.simplefilter("ignore")
-    if group == "logs":
-        return run_from_logs(seed, variant)
-    drawn = FAMILIES[group](seed) if group in FAMILIES else None
-    make, n_envs = (partial(FAMILIES[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
+    if group in ("logs", "cloned"):
+        return (run_from_logs if group == "logs" else run_from_a_clone)(seed, variant)
+    drawn = DRAWN[group](seed) if group in DRAWN else None
+    make, n_envs = (partial(DRAWN[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
     if packs := isinstance(drawn, Tend) and variant in ("PPO", "one-box"):
         make = lambda: InOneBox(Tend(seed))  # noqa: E731
     agent = "Stock PPO" if variant == "PPO" else "CRPN, memory" if group == "memory" else "CRPN"
@@ -153,12 +170,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=variants.__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join([*FAMILIES, 'logs', *SUITES])}")
+    parser.add_argument("groups", nargs="*", default=GROUPS, help=f"of {', '.join(ALL_GROUPS)}")
     parser.add_argument("--variants", nargs="+", default=["default"], help="name@commit reads that commit's records")
     parser.add_argument("--tasks", nargs="+", default=[""], help="only those whose names start so")
     add_options(parser, n_seeds=1)
     args = parser.parse_args()
-    if unknown := set(args.groups) - {*GROUPS, *SUITES}:
+    if unknown := set(args.groups) - set(ALL_GROUPS):
         parser.error(f"there is no group {unknown.pop()!r}")
     wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
     wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}

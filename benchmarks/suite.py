@@ -31,6 +31,12 @@ SUITES = {
         "Walker2d-v4": Task(50_000, 0, 5311),
         "HalfCheetah-v4": Task(50_000, 0, 10_835),
     },
+    "mujoco_200k": {
+        "Hopper-v4": Task(200_000, 0, 3650),
+        "Walker2d-v4": Task(200_000, 0, 5311),
+        "HalfCheetah-v4": Task(200_000, 0, 10_835),
+        "Humanoid-v4": Task(200_000, 0, 9640),
+    },
     "small": {
         "Pendulum-v1": Task(20_000, -1200, -140),
         "MountainCarContinuous-v0": Task(20_000, 0, 95),

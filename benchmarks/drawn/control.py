@@ -128,3 +128,15 @@ class Runaway(Costly):
 
     def best(self) -> Any:
         return np.clip((1 - self.excess) / self.capacities, 0, 1)
+
+
+class Glitch(Fall):
+    """Once in training, a faulty sensor gives a huge reward."""
+
+    def __init__(self, seed: int):
+        super().__init__(seed)
+        self.n_envs, self.steps_to_glitch = 1, 3000
+
+    def act(self, action: Any) -> float:
+        self.steps_to_glitch -= 1
+        return super().act(action) + 1e9 * (self.steps_to_glitch == 0 and not self.scoring)

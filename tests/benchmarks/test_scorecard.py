@@ -3,6 +3,7 @@ import pytest
 from benchmarks import ablation, scorecard, variants
 from benchmarks.drawn import Drift
 from benchmarks.jobs import learner
+from tests.helpers import ROOT
 
 
 def test_the_report_pairs_draws_and_reads_only_the_wanted_learner():
@@ -34,7 +35,8 @@ def test_each_switch_names_something_that_exists(name):
 
 
 def test_the_ablation_pairs_each_mechanism_with_the_default_on_its_own_group():
-    assert set(ablation.JUDGED_ON) <= set(variants.OFF)
+    assert set(ablation.JUDGED_ON) == set(variants.OFF)
+    assert [name for name in variants.OFF if f"`{name}`" not in (ROOT / "docs/method.md").read_text()] == []
     assert all(ablation.cases_of(group, 0, 1, 1) for groups in ablation.JUDGED_ON.values() for group in groups)
     cases = ablation.cases_of("goals/Push", 0, 12, 2)
     scores = dict(default=[0.9, 0.5], scout=[0.6, 0.4])
