@@ -28,12 +28,15 @@ from benchmarks.training import PEER_BATCH, evaluate, make_agent
 GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
 DRAWN = FAMILIES | {"glitch": Glitch}
 ALL_GROUPS = [*DRAWN, "logs", "cloned", *SUITES]
+PEERS = {"PPO": "Stock PPO", "off-policy": "SAC or DQN"}  # by variant
 LIVE_ROUNDS = 4
 ALARMS = dict(quits="end its episodes early", fallen="far under its earlier level")
 SOLVED, NO_BETTER = 0.8, 0.05  # scores
 
 
 def action_of(model: Any, task: Any, packs: bool, obs: Any) -> Any:
+    if wrapper := model.get_vec_normalize_env():
+        obs = wrapper.normalize_obs(obs)
     if packs:
         return InOneBox(task).action(model.predict(obs, deterministic=True)[0])
     masks = dict(action_masks=task.action_masks()) if hasattr(task, "action_masks") else {}
@@ -80,9 +83,9 @@ def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Re
         return (run_from_logs if group == "logs" else run_from_a_clone)(seed, variant)
     drawn = DRAWN[group](seed) if group in DRAWN else None
     make, n_envs = (partial(DRAWN[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
-    if packs := isinstance(drawn, Tend) and variant in ("PPO", "one-box"):
+    if packs := isinstance(drawn, Tend) and variant in (*PEERS, "one-box"):
         make = lambda: InOneBox(Tend(seed))  # noqa: E731
-    agent = "Stock PPO" if variant == "PPO" else "CRPN, memory" if group == "memory" else "CRPN"
+    agent = PEERS.get(variant, "CRPN, memory" if group == "memory" else "CRPN")
     with variants.applied(variant) as settings, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
@@ -107,7 +110,7 @@ def cases(group: str, first: int, n_draws: int, n_seeds: int) -> list[Record]:
 def marks_of(variant: str) -> Record:
     """What tells its records from others. "name@commit" stands for those that another commit made."""
     name, _, commit = variant.partition("@")
-    return dict(variant=name) | (dict(commit=commit) if commit else {} if name == "PPO" else dict(learner=learner()))
+    return dict(variant=name) | (dict(commit=commit) if commit else {} if name in PEERS else dict(learner=learner()))
 
 
 def runs_of(records: list[Record], own: list[Record], variant: str) -> list[Record]:
@@ -180,7 +183,7 @@ def main() -> None:
     wanted = {group: cases(group, args.first, args.draws, args.seeds) for group in args.groups}
     wanted = {group: [case for case in own if case["task"].startswith(tuple(args.tasks))] for group, own in wanted.items()}
     jobs = [case | marks_of(name) for name in args.variants if "@" not in name for own in wanted.values() for case in own]
-    jobs = [job for job in jobs if job["variant"] != ("PPO" if job["group"] == "logs" else "cloning")]
+    jobs = [job for job in jobs if job["variant"] not in (PEERS if job["group"] in ("logs", "cloned") else ["cloning"])]
     print(report(records_after(jobs, args), wanted, args.variants))
 
 

@@ -90,6 +90,18 @@ def gait(model: BaseAlgorithm, task: str, seed: int) -> Record:
     return dict(standing=float(np.mean(np.equal(lengths, 1000))), speed=round(float(np.mean(speeds)), 2))
 
 
+def _off_policy_peer(policy: str, env: VecEnv, **common: Any) -> BaseAlgorithm:
+    """For a short run on a drawn task. It trains as much for each step however many environments there are."""
+    common |= dict(env=VecNormalize(env, norm_obs=isinstance(env.observation_space, spaces.Box)), buffer_size=50_000)
+    if has_goals(env.observation_space):
+        common |= dict(env=env, replay_buffer_class=HerReplayBuffer, learning_starts=2048, gamma=0.95)
+    if isinstance(env.action_space, spaces.Discrete):
+        short_run = dict(learning_rate=1e-3, batch_size=128, target_update_interval=250, exploration_fraction=0.3)
+        return DQN(policy, gradient_steps=-1, **short_run, **common)
+    sac = SAC if has_goals(env.observation_space) else import_module("sbx").SAC
+    return sac(policy, gradient_steps=env.num_envs, learning_rate=1e-3, **common)
+
+
 def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -> BaseAlgorithm:
     common: dict[str, Any] = dict(seed=seed, device="cpu") | settings
     policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
@@ -106,6 +118,8 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
             replay_buffer_class=HerReplayBuffer, buffer_size=200_000, learning_starts=1000, gamma=0.95, learning_rate=1e-3
         )
         return SAC("MultiInputPolicy", env, **her, **common)
+    if agent == "SAC or DQN":
+        return _off_policy_peer(policy, env, **common)
     if agent == "DQN":
         return DQN(env=env, **zoo_settings("dqn", task), **common)
     if agent == "RecurrentPPO":

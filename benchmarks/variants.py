@@ -1,6 +1,7 @@
 """
-Variants of the learner, made from outside it. A variant is "default", "PPO", "cloning" (for logs), "one-box" (which packs
-a choice with an amount into one Box, as PPO needs), or changes joined by commas. A change is
+Variants of the learner, made from outside it. A variant is "default", "PPO", "off-policy" (SAC or DQN), "cloning"
+(for logs), "one-box" (which packs a choice with an amount into one Box, as PPO needs), or changes joined by commas.
+A change is
 
 - the name of a mechanism in ``OFF``, which is switched off,
 - an argument of CRPN, as in ``gamma=0.98``, or
@@ -62,7 +63,7 @@ OFF: dict[str, dict[str, Any]] = {
 
 def changes_of(variant: str) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for change in [] if variant in ("default", "PPO", "one-box") else variant.split(","):
+    for change in [] if variant in ("default", "PPO", "off-policy", "one-box") else variant.split(","):
         name, _, value = change.partition("=")
         if not value and name not in OFF:
             raise ValueError(f"{name!r} is no mechanism. They are: {', '.join(OFF)}.")
