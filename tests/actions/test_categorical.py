@@ -169,7 +169,7 @@ def test_a_masked_action_enters_no_target():
     model.policy.action_net.bias.data[1] = 9.0
     sampler.network.heads.value.bias.data[2] = 1e6
     segments = sampler.segments(4096)
-    found = sampler.returns(segments, sampler.look_at(segments), 0.99, 0.8, (-np.inf, np.inf))
+    found = sampler.returns(segments, sampler.look_at(segments), 0.99, 0.8)
     for values in (found.returns, found.state_values):
         assert np.abs(values[segments.is_step] - float(sampler.network.values.mean)).max() < 100
 
