@@ -1,11 +1,15 @@
-"""CPU time for each step beside stock PPO's, and where ours goes. All of a task's figures are from one process, in turns."""
+"""
+CPU time for each step beside stock PPO's, and where ours goes. All of a task's figures are from one process, in turns.
+Measures what benchmarks/results lacks.
+"""
 
 import argparse
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch as th
@@ -13,6 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import tasks
+from benchmarks.jobs import RESULTS, Record, learner, run_missing
 from benchmarks.report import table
 from benchmarks.training import make_agent
 
@@ -33,8 +38,9 @@ def clock(owner: Any, name: str, seconds: Counter[str]) -> None:
     setattr(owner, name, partial(timed, getattr(owner, name)))
 
 
-def measure(task: str, agents: list[str]) -> dict[str, Counter[str]]:
-    """CPU seconds for each step, by phase. SAC is left out where actions are discrete."""
+def measure(task: str, agents: list[str], learner: str = "") -> Record:
+    """CPU seconds for each step, by agent and phase. SAC is left out for discrete actions. ``learner`` marks the record."""
+    warnings.simplefilter("ignore")
     turns, models = {}, {}
     for agent in agents:
         env = make_vec_env(partial(tasks.make, task), 8 if agent == "PPO, 8 environments" else 1)
@@ -49,7 +55,15 @@ def measure(task: str, agents: list[str]) -> dict[str, Counter[str]]:
             clock(model._parts.critic, "fit", seconds[agent])
     for agent in [*models] * TURNS:
         models[agent].learn(turns[agent], reset_num_timesteps=False)
-    return {agent: Counter({name: each / (TURNS * turns[agent]) for name, each in seconds[agent].items()}) for agent in models}
+    for agent, phases in seconds.items():
+        seconds[agent] = Counter({name: round(each / (TURNS * turns[agent]), 7) for name, each in phases.items()})
+    return dict(seconds=seconds)
+
+
+def recorded(names: Iterable[str], agents: list[str], path: Path = RESULTS / "speed.jsonl") -> list[Record]:
+    """One task at a time, so that none slows another."""
+    jobs = [dict(task=task, agents=["Stock PPO", *agents], learner=learner()) for task in names]
+    return run_missing(measure, jobs, path, workers=1)
 
 
 def with_threads(task: str, threads: int) -> float:
@@ -68,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--agents", nargs="+", default=[*AGENTS, *PEERS])
+    parser.add_argument("--results", type=Path, default=RESULTS / "speed.jsonl")
     parser.add_argument("--threads", action="store_true", help="instead, compare torch's default threads with one")
     args, threads = parser.parse_args(), th.get_num_threads()
     th.set_num_threads(1)
@@ -76,8 +91,8 @@ def main() -> None:
         rows = [[task, f"{with_threads(task, threads):.2f}"] for task in args.tasks]
         return print(table([["Task", f"{threads} threads over one"], *rows]))
     rows = [["Task", "PPO, ms a step", *args.agents, "The first's collecting, critic and step"]]
-    for task in args.tasks:
-        seconds = measure(task, ["Stock PPO", *args.agents])
+    for run in recorded(args.tasks, args.agents, args.results):
+        task, seconds = run["task"], run["seconds"]
         ppo, first = seconds["Stock PPO"]["learn"], seconds[args.agents[0]]
         shares = [first[name] / first["learn"] for name in ("collect_rollouts", "fit")]
         split = ", ".join(f"{share:.0%}" for share in [*shares, 1 - sum(shares)])

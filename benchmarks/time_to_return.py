@@ -1,13 +1,11 @@
 """
-CPU minutes to a good return: the steps that each agent needs, times its CPU time a step, measured now and in turns.
-Our steps are from the recorded runs of benchmarks.compare, and the peers' from published curves (results/curves_quoted.csv).
+CPU minutes to a good return: the steps that each agent needs, times its CPU time a step, from benchmarks.speed.
+Our steps are from the recorded runs of benchmarks.compare, and the peers' from published curves (results/returns_quoted.csv).
 """
 
 import csv
-import warnings
 
 import numpy as np
-import torch as th
 
 from benchmarks import speed
 from benchmarks.compare import SUITES
@@ -27,7 +25,7 @@ def curve(agent: str, task: str) -> dict[int, float]:
             run["checkpoints"] for job in select(SUITES["mujoco"], agent=agent, task=task) for run in select(records, **job)
         ]
         return {index * CHECKPOINT: mean for index, mean in enumerate(np.mean(runs, axis=0), 1)}
-    rows = select(list(csv.DictReader((RESULTS / "curves_quoted.csv").read_text().splitlines())), method=agent[:3], task=task)
+    rows = select(list(csv.DictReader((RESULTS / "returns_quoted.csv").read_text().splitlines())), method=agent[:3], task=task)
     return {int(row["env_steps"]): float(row["mean_return"]) for row in rows}
 
 
@@ -42,10 +40,8 @@ def minutes(returns: dict[int, float], good: float, per_step: float) -> str:
 
 
 if __name__ == "__main__":
-    th.set_num_threads(1)
-    warnings.simplefilter("ignore")
     rows = [["Task", "Return", *AGENTS]]
-    for task, good in GOOD.items():
-        seconds = speed.measure(task, AGENTS)
+    for run in speed.recorded(GOOD, [*speed.AGENTS, *speed.PEERS]):
+        task, good, seconds = run["task"], GOOD[run["task"]], run["seconds"]
         rows.append([task, str(good), *(minutes(curve(agent, task), good, seconds[agent]["learn"]) for agent in AGENTS)])
     print(table(rows))

@@ -92,9 +92,11 @@ def gait(model: BaseAlgorithm, task: str, seed: int) -> Record:
 
 def _off_policy_peer(policy: str, env: VecEnv, **common: Any) -> BaseAlgorithm:
     """For a short run on a drawn task. It trains as much for each step however many environments there are."""
-    common |= dict(env=VecNormalize(env, norm_obs=isinstance(env.observation_space, spaces.Box)), buffer_size=50_000)
     if has_goals(env.observation_space):
-        common |= dict(env=env, replay_buffer_class=HerReplayBuffer, learning_starts=2048, gamma=0.95)
+        common |= dict(replay_buffer_class=HerReplayBuffer, learning_starts=2048, gamma=0.95)
+    else:
+        env = VecNormalize(env, norm_obs=isinstance(env.observation_space, spaces.Box))
+    common |= dict(env=env, buffer_size=50_000)
     if isinstance(env.action_space, spaces.Discrete):
         short_run = dict(learning_rate=1e-3, batch_size=128, target_update_interval=250, exploration_fraction=0.3)
         return DQN(policy, gradient_steps=-1, **short_run, **common)

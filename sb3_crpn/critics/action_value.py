@@ -167,7 +167,6 @@ class ActionValueCritic(QFit):
             settings.batch_size,
             new[0],
             recent[0],
-            aged=replay.end - sampler.recent,
         )
         loss = self.fit(sampler, lesson)
         with portable_kernels(self.network):

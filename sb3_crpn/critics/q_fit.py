@@ -29,8 +29,7 @@ class Lesson(NamedTuple):
 
     :param rewards: Gives one for each row of some segments
     :param new: The id of the first step that has not been fitted yet
-    :param recent: The id of the first step that shows where the policy now plays
-    :param aged: The id from which a step's age counts back
+    :param recent: The id of the first step that shows where the policy now plays. Ages count back from it.
     """
 
     rewards: Callable[[Segments, Seen], np.ndarray]
@@ -41,7 +40,6 @@ class Lesson(NamedTuple):
     batch_size: int
     new: int
     recent: int
-    aged: int
 
 
 @dataclass
@@ -87,7 +85,7 @@ class QFit(Part):
         found = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda)
 
         if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, lesson.aged)
+            examples = sampler.examples(segments, seen, found, lesson.recent)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
             errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
             shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
@@ -99,4 +97,4 @@ class QFit(Part):
         values.mean += shift
         found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
         scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        return (sampler.examples(segments, seen, found, lesson.aged), steps) if values.std else None
+        return (sampler.examples(segments, seen, found, lesson.recent), steps) if values.std else None

@@ -76,9 +76,8 @@ class ReplaySampler:
         self.normalization = data.normalization
         timeless = data.searching if data.logged is None else 1.0
         n_rows = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
-        #: The steps that show where the policy now plays, and how many rows they span
+        #: The steps that show where the policy now plays
         self.recent_ids = self.replay.recent_steps(n_rows, RECENT_EPISODES)
-        self.recent = self.replay.end - int(self.recent_ids[0])
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -89,7 +88,7 @@ class ReplaySampler:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
 
     def _draw(self, count: int) -> np.ndarray:
-        return self.replay.draw(count, self.rng, self.recent, RECENT_SHARE)
+        return self.replay.draw(count, self.rng, self.replay.end - int(self.recent_ids[0]), RECENT_SHARE)
 
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
         rows = self.replay.at(ids)
@@ -167,8 +166,8 @@ class ReplaySampler:
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, aged: int) -> Examples:
-        """In the units that the values have now."""
+    def examples(self, segments: Segments, seen: Seen, returns: Returns, recent: int) -> Examples:
+        """In the units that the values have now. Steps are recent from the id ``recent`` on."""
         network, replay = self.network, self.replay
 
         def column(array: np.ndarray) -> th.Tensor:
@@ -181,11 +180,10 @@ class ReplaySampler:
         if "state_value" in network.heads:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
         if "short_value" in network.heads:
-            recent = segments.ids >= replay.end - self.recent
-            rewards = targets.short_rewards(segments, recent, float(network.values.mean))
+            rewards = targets.short_rewards(segments, segments.ids >= recent, float(network.values.mean))
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column(targets.ages(segments.ids, aged, replay.end - replay.first))
+        ages = column(targets.ages(segments.ids, recent, replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

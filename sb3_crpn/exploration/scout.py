@@ -53,7 +53,7 @@ class Scout:
         n_samples = int(WORK * settings.n_critic_updates * len(data.steps))
         learning = GAMMA, settings.gae_lambda, settings.learning_rate, n_samples, settings.batch_size
         with actor.moved(self.theta - actor.vector()):
-            self._values.fit(sampler, Lesson(partial(_rewards, sampler), *learning, sampler.replay.end, recent=0, aged=0))
+            self._values.fit(sampler, Lesson(partial(_rewards, sampler), *learning, sampler.replay.end, recent=0))
             states = sampler.states()
             exploring = Exploring(sampler.replay.size(), 0.0, 1.0, self._noise)
             local = self._actions.local_model(states.outputs, states.distribution, exploring, settings)

@@ -93,9 +93,10 @@ class Search(Part):
     def update(self, data: Data, actor: Actor, critic: ActionValueCritic, n_envs: int, settings: Settings) -> None:
         """After the critic's."""
         assert data.replay is not None
-        if self.evidence < ENOUGH_EVIDENCE:
-            new = data.replay.at(data.replay.latest(len(data.steps)))
-            self.evidence += self._new_evidence(data.replay, new, critic.network)
+        if self.evidence >= ENOUGH_EVIDENCE:
+            return
+        new = data.replay.at(data.replay.latest(len(data.steps)))
+        self.evidence += self._new_evidence(data.replay, new, critic.network)
         if self.evidence >= ENOUGH_EVIDENCE:
             self.weight, self.scouting, self.scout = 0.0, False, None
             return

@@ -15,7 +15,7 @@ def test_during_a_search_no_step_is_old(weight, monkeypatch):
     monkeypatch.setattr(model._parts.critic, "fit", lambda sampler, lesson: lessons.append(lesson) or 0.0)
     model._parts.search.weight = weight
     model.learn(8, reset_num_timesteps=False)
-    assert (lessons[0].aged <= model.replay_buffer.first) == bool(weight)
+    assert (lessons[0].recent <= model.replay_buffer.first) == bool(weight)
 
 
 @pytest.mark.parametrize(("length", "expected"), [(10, 1024), (400, 3456), (20_000, 8192)])
