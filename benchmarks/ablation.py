@@ -30,6 +30,7 @@ JUDGED_ON = {
     "signal-share": ["signal"],
     "short-horizon": ["goal"],
     "temperature": ["mujoco"],
+    "crowding": ["mujoco_200k/Humanoid"],
     "gentle-start": ["plant"],
     "noise-for-error": ["plant"],
     "wide-start": ["signal"],

@@ -8,7 +8,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions import noise
-from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
+from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs, crowding
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import amounts_of
@@ -30,6 +30,7 @@ class GaussianActions:
     def __init__(self, policy: ActorCriticPolicy, heads: tuple[str, ...] = ("short_value",)):
         self.units, self.heads = ActionUnits.of(policy), heads
         self.n_inputs, self.n_outputs = len(self.units.radius), 1
+        self.temperature = TEMPERATURE + (1 - TEMPERATURE) * crowding(self.n_inputs)
 
     @staticmethod
     def is_bounded(policy: ActorCriticPolicy) -> bool:
@@ -50,8 +51,8 @@ class GaussianActions:
         return distribution.loc + distribution.scale * _normal(distribution.loc, rng)
 
     def near(self, distribution: Any, rng: np.random.Generator) -> th.Tensor:
-        """An encoded action at each state, from the policy at its ``TEMPERATURE``."""
-        return self.encode(distribution.loc + TEMPERATURE * distribution.scale * _normal(distribution.loc, rng))
+        """An encoded action at each state, from the policy at its temperature."""
+        return self.encode(distribution.loc + self.temperature * distribution.scale * _normal(distribution.loc, rng))
 
     def state_values(self, outputs: Outputs, distribution: Any, rng: np.random.Generator) -> dict[str, th.Tensor]:
         found = outputs.heads(self.near(distribution, rng), "value", *self.heads)
@@ -81,7 +82,7 @@ class GaussianActions:
             cost = -outputs(actions.clamp(units.low, units.high)).sum()
             return th.autograd.grad(cost, actions, create_graph=create_graph)[0]
 
-        near = (inside + max(TEMPERATURE, exploring.width) * std * draws).requires_grad_()
+        near = (inside + max(self.temperature, exploring.width) * std * draws).requires_grad_()
         slopes = slopes_at(near, create_graph=curved)
         steepness = float((std * slopes.detach()).square().mean().sqrt())
         scale, stiffness = GAIN / steepness if steepness else 0.0, GAIN / std
@@ -93,7 +94,8 @@ class GaussianActions:
         turned = slopes.detach()
         if self.heads:
             cost = -outputs.heads(near.clamp(units.low, units.high), "short_value")["short_value"].sum()
-            turned = turned_towards(std * turned, std * th.autograd.grad(cost, near)[0]) / std
+            guide = std * th.autograd.grad(cost, near)[0]
+            turned = turned_towards(std * turned, guide, TURN * (1 - crowding(self.n_inputs))) / std
         of_mean, firmness = scale * turned + stiffness * (mean - inside), stiffness * (mean != inside)
         if imitation is not None:
             gaps = inside - self.encode(imitation.actions)
@@ -111,10 +113,10 @@ class GaussianActions:
         return LocalModel(both, th.stack(found, dim=1), curvature, th.full_like(mean[:, :1], scale))
 
 
-def turned_towards(slopes: th.Tensor, guide: th.Tensor) -> th.Tensor:
+def turned_towards(slopes: th.Tensor, guide: th.Tensor, turn: float) -> th.Tensor:
     """
-    ``slopes``, turned towards ``guide`` and of the same overall size. Both are (n, dimensions). The part of the guide that
-    opposes a state's slope is left out (Yu et al., 2020), so the result still descends at every state.
+    ``slopes`` plus ``guide`` at ``turn`` times their size, scaled back to that size. Both are (n, dimensions). The part of the
+    guide that opposes a state's slope is left out (Yu et al., 2020), so the result still descends at every state.
     """
 
     def size(rows: th.Tensor) -> th.Tensor:
@@ -122,7 +124,7 @@ def turned_towards(slopes: th.Tensor, guide: th.Tensor) -> th.Tensor:
 
     unit, guide = slopes / size(slopes), guide / size(guide)
     opposed = (guide * unit).sum(1, keepdim=True).clamp(max=0) / unit.square().sum(1, keepdim=True).clamp(min=1e-30)
-    total = unit + TURN * (guide - opposed * unit)
+    total = unit + turn * (guide - opposed * unit)
     return total * (slopes.norm() / size(total))
 
 

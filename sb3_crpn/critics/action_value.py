@@ -157,7 +157,7 @@ class ActionValueCritic(QFit):
 
         # Added steps do not show what the policy's own actions do, so they do not warm the critic up
         known = replay.capacity if offline else (replay.end - replay.first) * replay.summary().n_played // replay.size()
-        schedule = Schedule.of(known, replay.capacity, self.experience, self.prior_skill, self.error, settings)
+        schedule = Schedule.of(known, replay, self.experience, self.prior_skill, self.error, settings)
         lesson = Lesson(
             lambda segments, _: self.reward_limit.clip(segments.rewards),
             settings.gamma,
