@@ -23,7 +23,7 @@ from benchmarks.drawn.mixed import InOneBox, Tend
 from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.report import table
 from benchmarks.suite import SUITES
-from benchmarks.training import PEER_BATCH, evaluate, make_agent
+from benchmarks.training import LONG_RUN, PEER_BATCH, WALKERS, Recorder, evaluate, gait, make_agent
 
 GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
 DRAWN = FAMILIES | {"glitch": Glitch}
@@ -90,15 +90,22 @@ def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Re
         warnings.simplefilter("always")
         start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
         model = make_agent(agent, task, make_vec_env(make, n_envs, seed=seed), seed, **own)
+        steps = (drawn or SUITES[group][task]).steps
+        recorder = Recorder(steps, partial(evaluate, model, task, seed)) if steps >= LONG_RUN else None
+        model.learn(steps, callback=recorder)
         cost: Record = dict(
-            steps=model.learn((drawn or SUITES[group][task]).steps).num_timesteps, cpu=round(time.process_time() - start, 1)
+            steps=model.num_timesteps, cpu=round(time.process_time() - (recorder.start if recorder else start), 1)
         )
     if alarms := [name for name, words in ALARMS.items() if any(words in str(each.message) for each in caught)]:
         cost["alarms"] = alarms
     if drawn:
         return dict(score=round(drawn.score(partial(action_of, model, drawn, packs)), 3), **cost)
     marks = SUITES[group][task]
-    final = evaluate(model, task, seed, marks.n_eval)
+    if recorder:  # one checkpoint may be lucky
+        final = round(float(np.mean(recorder.checkpoints[-3:])), 2)
+        cost |= dict(checkpoints=recorder.checkpoints) | (gait(model, task, seed) if task.startswith(WALKERS) else {})
+    else:
+        final = evaluate(model, task, seed, marks.n_eval)
     return dict(score=round((final - marks.poor) / (marks.good - marks.poor), 3), final=final, **cost)
 
 

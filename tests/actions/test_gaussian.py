@@ -43,6 +43,15 @@ def test_without_the_hessian_the_noise_knows_nothing_of_the_curvature():
     assert flat == sharp
 
 
+@pytest.mark.parametrize(("n_amounts", "share"), [(2, 0.3), (6, 0.3), (12, 0.65), (30, 1.0)])
+def test_with_more_actions_values_are_averaged_over_more_of_the_noise(n_amounts, share):
+    model = CRPN("LinearPolicy", Toy(action_space=spaces.Box(-1, 1, (n_amounts,))), noise=0.1, device="cpu")
+    normal = actor_of(model).distribution(th.zeros(5000, 4), None)
+    assert GaussianActions(model.policy).near(normal, np.random.default_rng(0)).std().item() == pytest.approx(
+        0.1 * share, rel=0.03
+    )
+
+
 def final_noise(pay, steps, **settings):
     model = CRPN("MlpPolicy", bandits(pay), seed=0, **settings)
     return logged(model, steps)[-1]["train/std"]
@@ -88,12 +97,12 @@ def test_the_noise_starts_wide_where_a_step_leaves_no_trace_although_every_actio
 @pytest.mark.parametrize("n_amounts", [1, 5])
 def test_a_slope_that_is_turned_still_descends_at_every_state_and_keeps_its_size(n_amounts, size):
     slopes, guide = th.randn(2, 500, n_amounts, generator=th.Generator().manual_seed(0))
-    turned = turned_towards(size * slopes, guide) / size
+    turned = turned_towards(size * slopes, guide, 2.0) / size
     assert ((turned * slopes).sum(1) > 0).all() and turned.norm().item() == pytest.approx(slopes.norm().item(), rel=1e-4)
     assert (turned * guide).sum() > 0.5 * turned.norm() * guide.norm()
-    th.testing.assert_close(turned_towards(slopes, -slopes), slopes)
-    th.testing.assert_close(turned_towards(slopes, 0 * guide), slopes)
-    assert not turned_towards(0 * slopes, guide).any()
+    th.testing.assert_close(turned_towards(slopes, -slopes, 2.0), slopes)
+    th.testing.assert_close(turned_towards(slopes, 0 * guide, 2.0), slopes)
+    assert not turned_towards(0 * slopes, guide, 2.0).any()
 
 
 def test_a_wide_start_leaves_a_frozen_noise_alone_and_the_mean_still_learns():
