@@ -112,7 +112,9 @@ def make_agent(agent: str, task: str, env: VecEnv, seed: int, **settings: Any) -
         algorithm, own = OURS[agent]
         return algorithm(policy, env, **own, **common)
     if agent == "Stock PPO":  # which needs masks on some tasks
-        return (MaskablePPO if env.has_attr("action_masks") else PPO)(policy, env, **common)
+        return (MaskablePPO if env.has_attr("action_masks") and not isinstance(env.action_space, spaces.Box) else PPO)(
+            policy, env, **common
+        )
     if agent in ("SAC", "SBX's SAC"):
         return (SAC if agent == "SAC" else import_module("sbx").SAC)("MlpPolicy", env, buffer_size=200_000, **common)
     if agent == "SAC with HER":

@@ -43,7 +43,7 @@ OFF: dict[str, dict[str, Any]] = {
     "reward-limit": {"critics.outliers.WILD": 1e200},
     "short-horizon": {"actions.gaussian.TURN": 0.0, "critics.heads.SHORT_WEIGHT": 0.0},
     "temperature": {"actions.gaussian.TEMPERATURE": 1.0, "actions.categorical.TEMPERATURE": 1.0},
-    "crowding": {"actions.base.FEW_AMOUNTS": 10**6, "actions.base.MANY_AMOUNTS": 10**7},
+    "crowding": {"actions.crowding.FEW_AMOUNTS": 10**6, "actions.crowding.MANY_AMOUNTS": 10**7},
     "gentle-start": {"critics.action_value.INITIAL_NOISE": 0.35},
     "noise-for-error": {"actions.noise.ERROR_SHARE": 0.0},
     "wide-start": {"critics.schedule.WIDE_STEPS": 0},

@@ -12,15 +12,6 @@ from sb3_crpn.parts import Settings
 
 #: Values are those of the policy with this share of its noise, Gaussian or Gumbel, since the one that is deployed has none
 TEMPERATURE = 0.3
-FEW_AMOUNTS, MANY_AMOUNTS = 6, 18
-
-
-def crowding(n_amounts: int) -> float:
-    """
-    From 0 to 1, how little of the critic's data speaks of any one continuous action. The policy then finds the critic's errors
-    sooner than the data corrects them, so the critic learns more slowly, and values are averaged over more of the noise.
-    """
-    return min(max((n_amounts - FEW_AMOUNTS) / (MANY_AMOUNTS - FEW_AMOUNTS), 0.0), 1.0)
 
 
 class Outputs(Protocol):

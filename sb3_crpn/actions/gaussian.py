@@ -8,7 +8,8 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_crpn.actions import noise
-from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs, crowding
+from sb3_crpn.actions.base import TEMPERATURE, Exploring, Imitation, LocalModel, Outputs
+from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.scaling import UNBOUNDED, ActionUnits
 from sb3_crpn.policies.shapes import amounts_of
@@ -30,7 +31,7 @@ class GaussianActions:
     def __init__(self, policy: ActorCriticPolicy, heads: tuple[str, ...] = ("short_value",)):
         self.units, self.heads = ActionUnits.of(policy), heads
         self.n_inputs, self.n_outputs = len(self.units.radius), 1
-        self.temperature = TEMPERATURE + (1 - TEMPERATURE) * crowding(self.n_inputs)
+        self.temperature = by_count(self.n_inputs, TEMPERATURE, 1.0)
 
     @staticmethod
     def is_bounded(policy: ActorCriticPolicy) -> bool:
@@ -95,7 +96,7 @@ class GaussianActions:
         if self.heads:
             cost = -outputs.heads(near.clamp(units.low, units.high), "short_value")["short_value"].sum()
             guide = std * th.autograd.grad(cost, near)[0]
-            turned = turned_towards(std * turned, guide, TURN * (1 - crowding(self.n_inputs))) / std
+            turned = turned_towards(std * turned, guide, by_count(self.n_inputs, TURN, 0.0)) / std
         of_mean, firmness = scale * turned + stiffness * (mean - inside), stiffness * (mean != inside)
         if imitation is not None:
             gaps = inside - self.encode(imitation.actions)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.parts import Part, stored_or
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 
@@ -15,7 +16,7 @@ ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the 
 MIN_ERROR = 0.04
 DECAY = 0.85  # of the two averages, in each update
 MIN_NOISE, MAX_NOISE = 1e-3, 0.45
-MAX_LENGTH = 1.3  # of the noise, as a vector
+MAX_LENGTH, CROWDED_LENGTH = 1.3, 0.85  # of the noise, as a vector
 WIDE_LENGTH = 0.7  # the same, for the scout and for a wide start
 PLAIN_SHARE = 0.4  # of the largest noise, without curvature
 
@@ -81,4 +82,4 @@ class NewtonNoise(Part):
 
 
 def _largest(n_amounts: int) -> float:
-    return min(MAX_NOISE, MAX_LENGTH / math.sqrt(n_amounts))
+    return min(MAX_NOISE, by_count(n_amounts, MAX_LENGTH, CROWDED_LENGTH) / math.sqrt(n_amounts))

@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_crpn.actions import ACTION_MODELS
 from sb3_crpn.actions.base import ActionModel, Exploring, Imitation
+from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.actions.noise import INITIAL_NOISE, NewtonNoise
 from sb3_crpn.critics.base import CriticReport, Data, Signal
 from sb3_crpn.critics.outliers import RewardLimit
@@ -34,6 +35,7 @@ from sb3_crpn.rollouts.rollout import Buffer
 
 WORK = dict(n_critic_updates=64, batch_size=512)
 FRAME_WORK = dict(n_critic_updates=8, batch_size=64)
+WIDTH, CROWDED_WIDTH = 128, 256
 BASE_KL, KL_EACH, MAX_KL = 0.2, 0.1, 1.0  # the default target_kl grows with the number of amounts
 IMITATED_STEPS = 16_384  # played, over which the pull fades, unless the logs are shorter
 
@@ -112,7 +114,7 @@ class ActionValueCritic(QFit):
             batch_steps=256,
             min_steps=8,
             action_model=name,
-            critic_layers=list(map(int, layers or [128, 128])),
+            critic_layers=list(map(int, layers or [16 * round(by_count(count, WIDTH, CROWDED_WIDTH) / 16)] * 2)),
             critic_extractor=_has_own_extractor(policy),
         )
 

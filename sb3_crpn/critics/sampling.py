@@ -6,7 +6,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_crpn.actions.base import ActionModel, Outputs, crowding
+from sb3_crpn.actions.base import ActionModel, Outputs
+from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.critics import heads, targets
 from sb3_crpn.critics.base import Data
 from sb3_crpn.critics.heads import Examples
@@ -181,7 +182,7 @@ class ReplaySampler:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
         if "short_value" in network.heads:
             rewards = targets.short_rewards(segments, segments.ids >= recent, float(network.values.mean))
-            rewards *= 1 - crowding(self.actions.n_inputs)
+            rewards *= by_count(self.actions.n_inputs, 1.0, 0.0)
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)

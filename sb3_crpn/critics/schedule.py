@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sb3_crpn.actions.base import crowding
+from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.parts import Settings
 from sb3_crpn.policies.shapes import n_amounts
 from sb3_crpn.replay.persistence import persistence
@@ -40,7 +40,7 @@ class Schedule(NamedTuple):
         decay = min(MATURE_STEPS / max(experience, 1), 1.0) ** 0.5
         # Where returns are mostly noise, fast steps would fit that noise, and long traces would add to it
         signal = min(max((1 - error) / CLEAR_SHARE, MIN_SIGNAL), 1.0)
-        rate = settings.learning_rate * (1 - (1 - CROWDED_RATE) * crowding(n_amounts(replay.action_space)))
+        rate = settings.learning_rate * by_count(n_amounts(replay.action_space), 1.0, CROWDED_RATE)
         return cls(warm_up * decay, rate * signal * decay, settings.gae_lambda * signal)
 
 
