@@ -43,6 +43,12 @@ def action_of(model: Any, task: Any, packs: bool, obs: Any) -> Any:
     return model.predict(obs, deterministic=True, **masks)[0]
 
 
+def live_scores(model: Any, task: Any) -> list[float]:
+    """After each of some rounds of 1,024 steps in the environment."""
+    policy = partial(action_of, model, task, False)
+    return [round(task.score(policy), 3) for _ in range(LIVE_ROUNDS) if model.learn(1024, reset_num_timesteps=False)]
+
+
 def run_from_logs(seed: int, variant: str) -> Record:
     """The score is that of ``pretrain``, and ``live`` has those after each 1,024 steps of the environment."""
     logs = Logs(seed)
@@ -55,11 +61,9 @@ def run_from_logs(seed: int, variant: str) -> Record:
     with variants.applied(variant) as settings:
         model = make_agent("CRPN", "", type(task)(seed), seed, **settings)
         model.replay_buffer.add_episodes(logs.episodes())
-        start, policy = time.process_time(), partial(action_of, model, task, False)
+        start = time.process_time()
         cost = dict(steps=model.pretrain().replay_buffer.size(), cpu=round(time.process_time() - start, 1))
-        scores = [task.score(policy)]
-        scores += [task.score(policy) for _ in range(LIVE_ROUNDS) if model.learn(1024, reset_num_timesteps=False)]
-    score, *live = (round(each, 3) for each in scores)
+        score, live = round(task.score(partial(action_of, model, task, False)), 3), live_scores(model, task)
     return dict(score=score, controller=round(task.score(logs.rule), 3), live=live, **logs.facts, **cost)
 
 
@@ -71,9 +75,8 @@ def run_from_a_clone(seed: int, variant: str) -> Record:
     with variants.applied(variant) as settings:
         model = make_agent("CRPN", "", type(task)(seed), seed, **settings)
         fit(model.policy, th.as_tensor(obs), th.as_tensor(np.concatenate([each["actions"] for each in episodes])))
-        policy = partial(action_of, model, task, False)
-        scores = [task.score(policy) for _ in range(LIVE_ROUNDS) if model.learn(1024, reset_num_timesteps=False)]
-    return dict(score=round(min(scores), 3), steps=model.num_timesteps, cpu=round(time.process_time() - start, 1))
+        lowest = min(live_scores(model, task))
+    return dict(score=lowest, steps=model.num_timesteps, cpu=round(time.process_time() - start, 1))
 
 
 def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Record:
