@@ -27,6 +27,7 @@ JUDGED_ON = {
     "recent-steps": ["drift"],
     "recent-episodes": ["dm_control/reacher-hard"],
     "age": ["drift"],
+    "clocks": ["prize"],
     "signal-share": ["signal"],
     "short-horizon": ["goal"],
     "temperature": ["mujoco"],

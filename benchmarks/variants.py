@@ -36,6 +36,7 @@ OFF: dict[str, dict[str, Any]] = {
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
     "recent-episodes": {"critics.sampling.RECENT_EPISODES": 1},
     "age": {"critics.targets.ages": lambda ids, *_: 0 * ids},
+    "clocks": {"replay.clocks.EVEN": 0.0},
     "search-keeps-steps": {
         "algorithms.crpn.Data._replace": lambda data, searching=0, **changes: Data(**data._asdict() | changes)
     },

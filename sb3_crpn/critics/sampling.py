@@ -15,6 +15,7 @@ from sb3_crpn.critics.q_network import QNetwork
 from sb3_crpn.policies.actor import Actor
 from sb3_crpn.policies.scaling import scaling_of
 from sb3_crpn.policies.shapes import as_masks, choice_sizes, flat_size
+from sb3_crpn.replay.clocks import Clocks
 from sb3_crpn.replay.ring import Rows
 from sb3_crpn.replay.store import Segments
 from sb3_crpn.rollouts.batch import Batch, map_obs, to_tensor
@@ -79,6 +80,7 @@ class ReplaySampler:
         n_rows = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
         #: The steps that show where the policy now plays
         self.recent_ids = self.replay.recent_steps(n_rows, RECENT_EPISODES)
+        self._clocks = Clocks(self.replay, self.recent_ids)
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -93,6 +95,7 @@ class ReplaySampler:
 
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
         rows = self.replay.at(ids)
+        rows = rows._replace(obs=self._clocks.rewound(rows))
         if self.masked and rows.masks is None:
             rows = rows._replace(masks=np.zeros((len(ids), sum(choice_sizes(self.replay.action_space))), dtype=bool))
         return rows if self.hindsight is None else rows._replace(obs=self.hindsight.relabelled(rows.obs, goals))
