@@ -25,7 +25,6 @@ JUDGED_ON = {
     "offset": ["plant"],
     "variance-weights": ["mujoco"],
     "recent-steps": ["drift"],
-    "recent-episodes": ["dm_control/reacher-hard"],
     "age": ["drift"],
     "clocks": ["prize"],
     "signal-share": ["signal"],

@@ -34,7 +34,6 @@ OFF: dict[str, dict[str, Any]] = {
     "offset": {"critics.heads.MAX_OFFSET": 0.0},
     "variance-weights": {"critics.heads.BETA": 1.0},
     "recent-steps": {"critics.sampling.RECENT_SHARE": 0.0},
-    "recent-episodes": {"critics.sampling.RECENT_EPISODES": 1},
     "age": {"critics.targets.ages": lambda ids, *_: 0 * ids},
     "clocks": {"replay.clocks.EVEN": 0.0},
     "search-keeps-steps": {

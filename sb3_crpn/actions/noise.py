@@ -11,8 +11,8 @@ from sb3_crpn.parts import Part, stored_or
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 
 INITIAL_NOISE = 0.05
-NEWTON_SHARE = 0.6
-ERROR_SHARE = 0.3  # of the critic's error: what the noise's variance times the curvature comes to at least
+NEWTON_SHARE = 0.3
+ERROR_SHARE = 0.15  # of the critic's error: what the noise's variance times the curvature comes to at least
 MIN_ERROR = 0.04
 DECAY = 0.85  # of the two averages, in each update
 MIN_NOISE, MAX_NOISE = 1e-3, 0.45

@@ -152,8 +152,7 @@ class ActionValueCritic(QFit):
         n_added = max(replay.size() - replay.summary().n_played, 1)
         self.imitation = 1.0 if offline else max(self.imitation - len(new) / min(n_added, IMITATED_STEPS), 0.0)
         sampler = ReplaySampler(data, self.network, self.actions(actor.policy), actor, settings.rng)
-        recent = sampler.recent_ids
-        recent_obs = replay.observations(settings.rng.choice(recent, min(len(recent), sampler.block), replace=False))
+        recent_obs = replay.observations(settings.rng.permutation(sampler.recent)[: sampler.block])
         if settings.normalize_observations or self.network.extractor is None:
             self.network.observe(replay.observations(new), recent_obs)
 
@@ -168,7 +167,6 @@ class ActionValueCritic(QFit):
             settings.n_critic_updates * len(new),
             settings.batch_size,
             new[0],
-            recent[0],
         )
         loss = self.fit(sampler, lesson)
         with portable_kernels(self.network):

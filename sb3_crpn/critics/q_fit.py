@@ -29,7 +29,6 @@ class Lesson(NamedTuple):
 
     :param rewards: Gives one for each row of some segments
     :param new: The id of the first step that has not been fitted yet
-    :param recent: The id of the first step that shows where the policy now plays. Ages count back from it.
     """
 
     rewards: Callable[[Segments, Seen], np.ndarray]
@@ -39,7 +38,6 @@ class Lesson(NamedTuple):
     n_samples: int
     batch_size: int
     new: int
-    recent: int
 
 
 @dataclass
@@ -85,7 +83,7 @@ class QFit(Part):
         found = sampler.returns(segments, seen, lesson.gamma, lesson.gae_lambda)
 
         if values.count and values.std:
-            examples = sampler.examples(segments, seen, found, lesson.recent)
+            examples = sampler.examples(segments, seen, found)
             rows = sampler.rng.permutation(steps)[:PROBED_ROWS]
             errors = fitting.errors_of(network, examples.at(sampler.tensor(rows)))
             shift = scale.level_shift(errors, sampler.tensor(found.reach[rows, None]), float(values.std))
@@ -96,5 +94,5 @@ class QFit(Part):
             shift = (found.returns - found.state_values)[steps].mean() / max(1 - found.reach[steps].mean(), 1e-3)
         values.mean += shift
         found = found._replace(returns=found.returns + shift * found.reach, state_values=found.state_values + shift)
-        scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= lesson.recent]])
-        return (sampler.examples(segments, seen, found, lesson.recent), steps) if values.std else None
+        scale.follow_returns(network, found.returns[steps], found.returns[steps[segments.ids[steps] >= sampler.recent[0]]])
+        return (sampler.examples(segments, seen, found), steps) if values.std else None

@@ -24,8 +24,7 @@ SEGMENT = 16  # steps that one return may look ahead
 BLOCK = 1024  # rows to prepare at once: few enough to stay in the processor's cache
 MAX_NUMBERS = 2**22  # in the observations that are held at once
 N_STATES = 1024
-RECENT_STEPS, RECENT_EPISODES = 1024, 8  # the fewest that show where the policy now plays
-RECENT_SHARE = 0.5
+RECENT_STEPS, RECENT_SHARE = 1024, 0.5  # the latter of the samples
 
 
 class Seen(NamedTuple):
@@ -78,9 +77,9 @@ class ReplaySampler:
         self.normalization = data.normalization
         timeless = data.searching if data.logged is None else 1.0
         n_rows = max(RECENT_STEPS, 2 * len(data.steps), int(timeless * (self.replay.end - self.replay.first)))
-        #: The steps that show where the policy now plays
-        self.recent_ids = self.replay.recent_steps(n_rows, RECENT_EPISODES)
-        self._clocks = Clocks(self.replay, self.recent_ids)
+        #: The steps that show where the policy now plays. They are drawn more often, and ages count back from the first.
+        self.recent = self.replay.latest(n_rows)
+        self._clocks = Clocks(self.replay, self.recent)
         self.masked, self.hindsight = scaling_of(actor.policy).needs_masks, data.hindsight
         #: The numbers that a prepared observation takes, and the rows that the policy and the critic may take at once
         self.width = 1 if network.looks_up else flat_size(network.space)
@@ -91,7 +90,7 @@ class ReplaySampler:
         return map_obs(lambda x: to_tensor(x, self.actor.policy.device), arrays)
 
     def _draw(self, count: int) -> np.ndarray:
-        return self.replay.draw(count, self.rng, self.replay.end - int(self.recent_ids[0]), RECENT_SHARE)
+        return self.replay.draw(count, self.rng, self.replay.end - int(self.recent[0]), RECENT_SHARE)
 
     def _rows(self, ids: np.ndarray, goals: np.ndarray) -> Rows:
         rows = self.replay.at(ids)
@@ -170,8 +169,8 @@ class ReplaySampler:
         reach = targets.lambda_returns(np.zeros_like(values), np.ones_like(values), discounts, traces)
         return Returns(returns, reach, values, traces, gamma)
 
-    def examples(self, segments: Segments, seen: Seen, returns: Returns, recent: int) -> Examples:
-        """In the units that the values have now. Steps are recent from the id ``recent`` on."""
+    def examples(self, segments: Segments, seen: Seen, returns: Returns) -> Examples:
+        """In the units that the values have now."""
         network, replay = self.network, self.replay
 
         def column(array: np.ndarray) -> th.Tensor:
@@ -184,11 +183,11 @@ class ReplaySampler:
         if "state_value" in network.heads:
             found["state_value"] = heads.compressed(standardized(returns.state_values), network.value_knee)
         if "short_value" in network.heads:
-            rewards = targets.short_rewards(segments, segments.ids >= recent, float(network.values.mean))
+            rewards = targets.short_rewards(segments, segments.ids >= self.recent[0], float(network.values.mean))
             rewards *= by_count(self.actions.n_inputs, 1.0, 0.0)
             values, discounts = seen.values["short_value"].cpu().numpy().astype(float), targets.SHORT_GAMMA * segments.goes_on
             short = targets.lambda_returns(rewards, values, np.minimum(discounts, returns.gamma), returns.traces)
             found["short_value"] = heads.compressed(column(short.clip(-1e9, 1e9)), network.value_knee)
-        ages = column(targets.ages(segments.ids, recent, replay.end - replay.first))
+        ages = column(targets.ages(segments.ids, self.recent[0], replay.end - replay.first))
         inputs, columns = self.actions.encode(seen.actions), self.actions.columns(seen.actions)
         return Examples(seen.states, inputs, columns, standardized(returns.returns), ages, found)

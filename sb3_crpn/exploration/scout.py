@@ -45,7 +45,8 @@ class Scout:
         return actor.plus(self.theta - actor.vector())
 
     def update(self, data: Data, actor: Actor, settings: Settings) -> None:
-        data, settings = data._replace(hindsight=None), replace(settings, hessian=None, solver="auto", epsilon=None)
+        data = data._replace(hindsight=None, searching=1.0)  # novelty is judged afresh, so no step is old
+        settings = replace(settings, hessian=None, solver="auto", epsilon=None)
         sampler = ReplaySampler(data, self._values.network, self._actions, actor, settings.rng)
         sample = sampler.replay.observations(sampler.replay.draw(sampler.n_states, settings.rng))
         if settings.normalize_observations or sampler.network.extractor is None:
@@ -53,7 +54,7 @@ class Scout:
         n_samples = int(WORK * settings.n_critic_updates * len(data.steps))
         learning = GAMMA, settings.gae_lambda, settings.learning_rate, n_samples, settings.batch_size
         with actor.moved(self.theta - actor.vector()):
-            self._values.fit(sampler, Lesson(partial(_rewards, sampler), *learning, sampler.replay.end, recent=0))
+            self._values.fit(sampler, Lesson(partial(_rewards, sampler), *learning, sampler.replay.end))
             states = sampler.states()
             exploring = Exploring(sampler.replay.size(), 0.0, 1.0, self._noise)
             local = self._actions.local_model(states.outputs, states.distribution, exploring, settings)

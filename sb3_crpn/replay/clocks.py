@@ -16,7 +16,7 @@ EVEN = 0.01  # of a tick, the rounding that it may have
 
 
 class Clocks:
-    """The features that change by the same amount in each of the steps ``ids``, and the readings that they have there."""
+    """The features that change by the same amount in each of the steps ``ids``, and their readings in all steps."""
 
     def __init__(self, replay: Store, ids: np.ndarray):
         def bounds(array: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ class Clocks:
             flat, some = array.reshape(len(array), -1), ids[:: -(-len(ids) // N_STEPS)]
             changes = flat[replay.places(replay.following(some))].astype(np.float32) - flat[replay.places(some)]
             (places,) = np.nonzero(np.ptp(changes, axis=0) < EVEN * np.abs(changes[0]))
-            ticks, readings = changes[0, places], flat[np.ix_(replay.places(ids), places)]
+            ticks, readings = changes[0, places], flat[:, places].compress(replay.rows.gaps > 0, axis=0)
             ends = np.array([readings.min(0), readings.max(0)])
             return np.array([places, ticks, *np.where(ticks > 0, ends, ends[::-1])], dtype=float)
 

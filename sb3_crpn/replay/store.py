@@ -105,13 +105,6 @@ class Store(Ring):
             n_rows *= 2
         return ids[-count:]
 
-    def recent_steps(self, count: int, n_episodes: int) -> np.ndarray:
-        """The ids of the last ``count`` steps, or of up to ``n_episodes`` times as many, until that many episodes begin."""
-        ids, most = self.latest(count), count * n_episodes
-        while len(ids) == count < most and np.count_nonzero(self.rows.times[self.places(ids)] == 0) < n_episodes:
-            ids = self.latest(count := min(count * 3 // 2, most))
-        return ids
-
     def outcomes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those steps' rewards, and whether each is a termination."""
         return self.rows.rewards[self.places(ids)], self.rows.terminated[self.places(ids)]

@@ -30,12 +30,12 @@ def test_each_actions_noise_is_a_share_of_its_distance_from_the_best(unit, monke
     def q(actions):
         return -unit * (actions - th.tensor([0.5, -0.2])).square() @ th.tensor([1.0, 30.0])
 
-    assert noise_target(q) == pytest.approx([0.6 * 0.5, 0.6 * 0.2], rel=0.04)
+    assert noise_target(q) == pytest.approx([0.3 * 0.5, 0.3 * 0.2], rel=0.04)
 
 
 def test_at_the_best_action_the_noise_still_shows_through_the_critics_error():
     found = noise_target(lambda actions: -actions.square() @ th.tensor([1.0, 4.0]), error=0.4)
-    assert found == pytest.approx([(0.3 * 0.4 / 2) ** 0.5, (0.3 * 0.4 / 8) ** 0.5], rel=0.04)
+    assert found == pytest.approx([(0.15 * 0.4 / 2) ** 0.5, (0.15 * 0.4 / 8) ** 0.5], rel=0.04)
 
 
 def test_without_the_hessian_the_noise_knows_nothing_of_the_curvature():
