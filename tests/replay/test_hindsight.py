@@ -8,6 +8,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from benchmarks.drawn import Goal
+from benchmarks.drawn.logs import episode
 from benchmarks.goals import ShortCut
 from benchmarks.training import evaluate
 from sb3_crpn import CRPN
@@ -81,6 +82,24 @@ def test_a_goal_that_ends_played_episodes_ends_relabelled_ones_and_only_there(ki
     arrived, wanted, _, rewards, ends = relabelled(model.learn(1))
     np.testing.assert_array_equal(ends, (arrived == wanted).reshape(len(ends), -1).all(1))
     np.testing.assert_array_equal(rewards, ends - 1.0)
+
+
+def test_hindsight_fades_once_the_episodes_that_survive_reach_their_goals():
+    def share_after(rule):
+        """Every third episode runs off the line."""
+        model = CRPN("MultiInputPolicy", Line(), seed=0)
+        episodes = [episode(Line(), rule if seed % 3 else lambda obs: np.float32([1]), seed) for seed in range(60)]
+        assert sum(each["terminations"][-1] for each in episodes) == 20
+        for each in episodes:
+            each["observations"] = {
+                key: np.stack([obs[key] for obs in each["observations"]]) for key in each["observations"][0]
+            }
+            each["infos"] = [dict(effort=abs(float(action[0])) / 10) for action in each["actions"]]
+        model.replay_buffer.add_episodes(episodes)
+        return model._hindsight().share
+
+    assert share_after(lambda obs: np.clip(obs["desired_goal"] - obs["observation"], -1, 1)) < 0.01
+    assert share_after(lambda obs: np.float32([0])) > 0.6
 
 
 def test_a_goal_is_one_of_its_own_episodes_future():

@@ -70,12 +70,16 @@ class Hindsight:
         """
         Of the samples, those that are relabelled. A goal from an episode's future hides the risks that it survived, so the
         share falls as episodes come to end at their own goals: from the reward for another's goal, to that for the very place.
+        Episodes that ended with a penalty are left out, or a policy that takes those risks would keep the share up.
         """
         replay = self.replay
         following = replay.following(ids := replay.latest(JUDGED_STEPS))
         last = ids[replay.following(following) == following]
-        (achieved, _, infos), own = self._as_played(last)
-        others = self._goals(DESIRED, replay.draw(len(last), np.random.default_rng(0)))
+        played, (arguments, own) = replay.outcomes(last)[0], self._as_played(last)
+        if not (survived := played >= own - TOLERANCE * np.abs(played).max()).any():
+            return MAX_SHARE
+        achieved, infos, own = arguments.achieved[survived], arguments.infos[survived], own[survived]
+        others = self._goals(DESIRED, replay.draw(len(own), np.random.default_rng(0)))
         by_chance, best = (self._rewards(Goals(achieved, each, infos)).mean() for each in (others, achieved))
         progress = min(max((own.mean() - by_chance) / (best - by_chance), 0.0), 1.0) if best > by_chance else 1.0
         return MAX_SHARE * max(1 - float(progress) - replay.size() / PLENTY, 0.0)
