@@ -9,6 +9,7 @@ from benchmarks.report import table
 #: By the names in ``variants.OFF``. "suite/Task" is one task of a suite.
 JUDGED_ON = {
     "curvature": ["plant"],
+    "range-trial": ["placeholder"],
     "fisher-norm": ["plant"],
     "averaging": ["fall"],
     "warm-up": ["cloned"],

@@ -9,7 +9,7 @@ from benchmarks import report
 from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.training import OURS, train
 
-SEEDS = list(range(20_000, 30_000, 1000))  # for reports: tune on lower ones
+SEEDS = list(range(20_000, 20_010))  # for reports: tune on lower ones
 PEER_SEEDS = [1000, 2000, 3000]  # nothing of theirs is tuned here
 MUJOCO = dict.fromkeys(["Hopper-v4", "Walker2d-v4", "HalfCheetah-v4", "Humanoid-v4"], 200_000)
 

@@ -14,23 +14,23 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks import tasks, variants
+from benchmarks import variants
 from benchmarks.cloning import Clone, fit
 from benchmarks.drawn import FAMILIES
 from benchmarks.drawn.control import Glitch
+from benchmarks.drawn.decisions import Placeholder
 from benchmarks.drawn.logs import Logs
 from benchmarks.drawn.mixed import InOneBox, Tend
 from benchmarks.jobs import RESULTS, Record, learner, read, run_missing, select
 from benchmarks.report import table
-from benchmarks.suite import SUITES
-from benchmarks.training import LONG_RUN, PEER_BATCH, WALKERS, Recorder, evaluate, gait, make_agent
+from benchmarks.suite import SUITES, Task
+from benchmarks.training import PEER_BATCH, learn, make_agent, train
+from benchmarks.variants import PEERS
 
 GROUPS = [*FAMILIES, "logs", "mujoco", "dm_control"]
-DRAWN = FAMILIES | {"glitch": Glitch}
+DRAWN = FAMILIES | {"glitch": Glitch, "placeholder": Placeholder}
 ALL_GROUPS = [*DRAWN, "logs", "cloned", *SUITES]
-PEERS = {"PPO": "Stock PPO", "off-policy": "SAC or DQN"}  # by variant
 LIVE_ROUNDS = 4
-ALARMS = dict(quits="end its episodes early", fallen="far under its earlier level")
 SOLVED, NO_BETTER = 0.8, 0.05  # scores
 
 
@@ -79,37 +79,51 @@ def run_from_a_clone(seed: int, variant: str) -> Record:
     return dict(score=lowest, steps=model.num_timesteps, cpu=round(time.process_time() - start, 1))
 
 
+def run_on_a_draw(family: str, seed: int, variant: str) -> Record:
+    task, make = DRAWN[family](seed), partial(DRAWN[family], seed)
+    if packs := isinstance(task, Tend) and variant in (*PEERS, "one-box"):
+        make = lambda: InOneBox(Tend(seed))  # noqa: E731
+    with variants.applied(variant) as settings:
+        start, own = time.process_time(), dict(n_steps=PEER_BATCH // task.n_envs) if variant == "PPO" else settings
+        model = make_agent(PEERS.get(variant, "CRPN"), family, make_vec_env(make, task.n_envs, seed=seed), seed, **own)
+        cost = learn(model, task.steps) | dict(steps=model.num_timesteps, cpu=round(time.process_time() - start, 1))
+    return dict(score=round(task.score(partial(action_of, model, task, packs)), 3), **cost)
+
+
+def agent_for(suite: str, variant: str) -> str:
+    return PEERS.get(variant, "CRPN, memory" if suite == "memory" else "CRPN")
+
+
+def scored(run: Record, marks: Task) -> Record:
+    """From a record of ``train``. A long run counts by its last three checkpoints, since one may be lucky."""
+    final = round(float(np.mean(run["checkpoints"][-3:] or run["final"])), 2)
+    score, cpu = round((final - marks.poor) / (marks.good - marks.poor), 3), max(run["cpu"])
+    kept = {name: run[name] for name in ("alarms", "checkpoints", "standing", "speed") if run.get(name, []) != []}
+    return dict(score=score, final=final, steps=marks.steps, cpu=cpu, **kept)
+
+
 def run(group: str, task: str, seed: int, variant: str, learner: str = "") -> Record:
     """``learner`` only marks the record."""
     warnings.simplefilter("ignore")
-    if group in ("logs", "cloned"):
+    if group in DRAWN:
+        return run_on_a_draw(group, seed, variant)
+    if group not in SUITES:
         return (run_from_logs if group == "logs" else run_from_a_clone)(seed, variant)
-    drawn = DRAWN[group](seed) if group in DRAWN else None
-    make, n_envs = (partial(DRAWN[group], seed), drawn.n_envs) if drawn else (partial(tasks.make, task), 1)
-    if packs := isinstance(drawn, Tend) and variant in (*PEERS, "one-box"):
-        make = lambda: InOneBox(Tend(seed))  # noqa: E731
-    agent = PEERS.get(variant, "CRPN, memory" if group == "memory" else "CRPN")
-    with variants.applied(variant) as settings, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        start, own = time.process_time(), dict(n_steps=PEER_BATCH // n_envs) if variant == "PPO" else settings
-        model = make_agent(agent, task, make_vec_env(make, n_envs, seed=seed), seed, **own)
-        steps = (drawn or SUITES[group][task]).steps
-        recorder = Recorder(steps, partial(evaluate, model, task, seed)) if steps >= LONG_RUN else None
-        model.learn(steps, callback=recorder)
-        cost: Record = dict(
-            steps=model.num_timesteps, cpu=round(time.process_time() - (recorder.start if recorder else start), 1)
-        )
-    if alarms := [name for name, words in ALARMS.items() if any(words in str(each.message) for each in caught)]:
-        cost["alarms"] = alarms
-    if drawn:
-        return dict(score=round(drawn.score(partial(action_of, model, drawn, packs)), 3), **cost)
     marks = SUITES[group][task]
-    if recorder:  # one checkpoint may be lucky
-        final = round(float(np.mean(recorder.checkpoints[-3:])), 2)
-        cost |= dict(checkpoints=recorder.checkpoints) | (gait(model, task, seed) if task.startswith(WALKERS) else {})
-    else:
-        final = evaluate(model, task, seed, marks.n_eval)
-    return dict(score=round((final - marks.poor) / (marks.good - marks.poor), 3), final=final, **cost)
+    with variants.applied(variant) as settings:
+        return scored(train(agent_for(group, variant), task, seed, marks.steps, 1, n_eval=marks.n_eval, **settings), marks)
+
+
+def published() -> list[Record]:
+    """The scorecard's own records, and the default learner's runs for the suites' tables."""
+    runs = [run for run in read(RESULTS / "training.jsonl") if "learner" in run]
+    return read(RESULTS / "scorecard.jsonl") + [
+        dict(group=suite, variant="default", **{name: run[name] for name in ("task", "seed", "learner", "commit")})
+        | scored(run, marks)
+        for suite in SUITES
+        for task, marks in SUITES[suite].items()
+        for run in select(runs, agent=agent_for(suite, "default"), task=task, steps=marks.steps, n_envs=1)
+    ]
 
 
 def cases(group: str, first: int, n_draws: int, n_seeds: int) -> list[Record]:
@@ -172,11 +186,11 @@ def add_options(parser: argparse.ArgumentParser, n_seeds: int) -> None:
 
 def records_after(jobs: list[Record], args: argparse.Namespace) -> list[Record]:
     """The published records and the user's, once those of the ``jobs`` that neither has have been run."""
-    published = read(RESULTS / "scorecard.jsonl")
+    done = published()
     if not args.no_train:
-        missing = [job for place, job in enumerate(jobs) if job not in jobs[:place] and not select(published, **job)]
+        missing = [job for place, job in enumerate(jobs) if job not in jobs[:place] and not select(done, **job)]
         run_missing(run, missing, args.results, args.workers)
-    return [record | dict(commit=record.get("commit", "").rstrip("+")) for record in published + read(args.results)]
+    return [record | dict(commit=record.get("commit", "").rstrip("+")) for record in done + read(args.results)]
 
 
 def main() -> None:

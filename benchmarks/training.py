@@ -30,6 +30,7 @@ EVALUATION_EPISODES = 10
 CHECKPOINT, LONG_RUN = 25_000, 200_000  # steps: a long run is also evaluated at each multiple of the first
 WALKERS = ("Hopper", "Walker2d", "Humanoid-")
 PEER_BATCH = 2048  # SB3's default for PPO and the Zoo's for TRPO, kept whatever the number of environments
+ALARMS = dict(quits="end its episodes early", fallen="far under its earlier level")  # words of the learner's warnings
 ZOO_TRPO = dict(batch_size=128, cg_max_steps=25, cg_damping=0.1, n_critic_updates=20, learning_rate=1e-3)
 
 
@@ -164,6 +165,15 @@ class Recorder(BaseCallback):
         return True
 
 
+def learn(model: BaseAlgorithm, steps: int, callback: BaseCallback | None = None) -> Record:
+    """Gives the ``alarms`` that it raised, if there were any."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.learn(steps, callback=callback)
+    alarms = [name for name, words in ALARMS.items() if any(words in str(each.message) for each in caught)]
+    return dict(alarms=alarms) if alarms else {}
+
+
 def train(
     agent: str,
     task: str,
@@ -178,8 +188,9 @@ def train(
     th.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*out of date")
     model = make_agent(agent, task, make_vec_env(partial(tasks.make, task), n_envs, seed=seed), seed, **settings)
-    model.learn(steps, callback=(recorder := Recorder(steps, partial(evaluate, model, task, seed, n_eval))))
+    alarms = learn(model, steps, recorder := Recorder(steps, partial(evaluate, model, task, seed, n_eval)))
     return dict(
+        **alarms,
         final=recorder.evaluate(),
         checkpoints=recorder.checkpoints,
         **(gait(model, task, seed) if agent in OURS and task.startswith(WALKERS) else {}),

@@ -16,9 +16,12 @@ from unittest import mock
 
 from sb3_crpn.critics.base import Data
 
+#: The variants that are other algorithms, and their names as agents
+PEERS = {"PPO": "Stock PPO", "off-policy": "SAC or DQN"}
 #: For each mechanism, the arguments or the names under ``sb3_crpn`` that switch it off, and their values
 OFF: dict[str, dict[str, Any]] = {
     "curvature": dict(hessian=None),
+    "range-trial": {"actions.ranges.WIDE_RADIUS": 1e30},
     "fisher-norm": dict(norm="euclidean"),
     "averaging": dict(averaging=0),
     "warm-up": {"critics.schedule.WARM_UP_STEPS": 1},
@@ -64,7 +67,7 @@ OFF: dict[str, dict[str, Any]] = {
 
 def changes_of(variant: str) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for change in [] if variant in ("default", "PPO", "off-policy", "one-box") else variant.split(","):
+    for change in [] if variant in ("default", "one-box", *PEERS) else variant.split(","):
         name, _, value = change.partition("=")
         if not value and name not in OFF:
             raise ValueError(f"{name!r} is no mechanism. They are: {', '.join(OFF)}.")

@@ -126,3 +126,15 @@ class Drift(Drawn):
 
     def best(self) -> Any:
         return np.clip((self.wishes[0] + self.progress() * (self.wishes[1] - self.wishes[0])) @ self.features, -1, 1)
+
+
+class Placeholder(Drift):
+    """Its bounds only stand for "unbounded", and what is wanted stays the same."""
+
+    steps = 8192
+
+    def draw(self, rng: np.random.Generator) -> None:
+        super().draw(rng)
+        bound = 10.0 ** rng.integers(3, 6)
+        self.wishes[1], self.scale, self.action_space = self.wishes[0], 1, Box(-bound, bound, (2,))
+        self.facts = dict(bound=bound)
