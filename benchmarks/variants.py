@@ -59,7 +59,7 @@ OFF: dict[str, dict[str, Any]] = {
     "hindsight-fade": {"replay.views.hindsight.Hindsight.share": 0.75},
     "short-hindsight": {"replay.views.hindsight.SEGMENT": 16},
     "eventful-steps": {"replay.views.hindsight.STILL": 1.0},
-    "ignored-parts": {"replay.views.hindsight.MAX_PARTS": 0},
+    "ignored-parts": {"replay.views.hindsight.PROBED_NUMBERS": 0},
     "imitation": {"actions.gaussian.REACH": 1e9, "actions.categorical.GREED": 0.0},
     "improvement": {"actions.gaussian.REACH": 0.05, "actions.categorical.GREED": 0.0},
 }

@@ -135,6 +135,6 @@ class Placeholder(Drift):
 
     def draw(self, rng: np.random.Generator) -> None:
         super().draw(rng)
-        bound = 10.0 ** rng.integers(3, 6)
+        bound = 10.0 ** int(rng.integers(2, 5))
         self.wishes[1], self.scale, self.action_space = self.wishes[0], 1, Box(-bound, bound, (2,))
         self.facts = dict(bound=bound)

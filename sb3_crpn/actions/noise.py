@@ -10,7 +10,7 @@ from sb3_crpn.actions.crowding import by_count
 from sb3_crpn.parts import Part, stored_or
 from sb3_crpn.policies.scaling import ActionUnits, scaling_of
 
-INITIAL_NOISE = 0.05
+INITIAL_NOISE = 0.07
 NEWTON_SHARE = 0.3
 ERROR_SHARE = 0.15  # of the critic's error: what the noise's variance times the curvature comes to at least
 MIN_ERROR = 0.04

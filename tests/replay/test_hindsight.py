@@ -111,8 +111,11 @@ def test_a_goal_is_one_of_its_own_episodes_future():
     assert set(theirs.times - own.times) == set(range(1, 11))
 
 
-@pytest.mark.parametrize(("weights", "kept"), [([1, 0, 1], [0, 1, 0]), ([0.06, 0.06, 0.06], [0, 0, 0])])
-def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_together(weights, kept):
+@pytest.mark.parametrize(
+    ("weights", "dense", "kept"),
+    [([1, 0, 1], False, [0, 1, 0]), ([0.06, 0.06, 0.06], False, [0, 0, 0]), ([1, 1e-6, 0.05], True, [0, 1, 0])],
+)
+def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_together(weights, dense, kept):
     class Jumps(gym.Env):
         observation_space = spaces.Dict({key: spaces.Box(0, 1, (3,)) for key in ("achieved_goal", "desired_goal")})
         action_space = spaces.Discrete(2)
@@ -122,7 +125,8 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
             return self.step(0)[0], {}
 
         def compute_reward(self, achieved_goal, desired_goal, info):
-            return -1.0 * (np.abs(achieved_goal - desired_goal) @ weights > 0.1)
+            distance = np.abs(achieved_goal - desired_goal) @ weights
+            return -1.0 * (distance if dense else distance > 0.1)
 
         def step(self, action):
             obs = dict(achieved_goal=np.float32(self.np_random.uniform(0.1, 1, 3)), desired_goal=np.zeros(3, np.float32))
@@ -131,7 +135,7 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
     model = CRPN("MultiInputPolicy", Jumps(), n_critic_updates=1, seed=0).learn(1)
     ids = model.replay_buffer.steps()
     goals = model._hindsight().relabelled(model.replay_buffer.observations(ids), ids)["desired_goal"]
-    np.testing.assert_array_equal((goals == 0).mean(0), kept)
+    np.testing.assert_array_equal((goals < 1e-3).mean(0), kept)
 
 
 @pytest.mark.slow

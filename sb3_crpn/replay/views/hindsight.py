@@ -17,7 +17,8 @@ CANDIDATES = 3  # for each step that is relabelled
 LOOK_AHEAD = 100  # steps, within which a goal is picked
 SOON, STILL = 8, 0.03  # steps, and the weight of one after which nothing moves in those
 JUDGED_STEPS, PLENTY = 2048, 2**20
-PROBED_STEPS, MAX_PARTS = 64, 32  # to find the parts of a goal that do not count
+PROBED_STEPS, PROBED_NUMBERS = 64, 1024  # to weigh the parts of a goal: the latter bounds the parts tried times all parts
+SLIGHT = 0.01  # of the whole goal's effect on the reward: a part with less is relabelled only that far
 TOLERANCE = 1e-3  # of the largest reward
 STRAYS = 0.01  # the share of steps that may disagree, since rounding can move one across a threshold
 
@@ -112,29 +113,37 @@ class Hindsight:
         return np.array(path)[rng.integers(1 + np.count_nonzero(np.diff(path, axis=0), axis=0)), np.arange(len(ids))]
 
     @cached_property
-    def _ignored(self) -> np.ndarray:
+    def _weights(self) -> np.ndarray:
         """
-        The parts of a goal that no reward depends on, such as a parked car's speed. Hindsight leaves them as they were, or
-        they would tell how the goal was reached, as no real one does.
+        From 0 to 1, how far the reward depends on each part of a goal. One that it ignores, such as a parked car's speed,
+        stays as it was played, or it would tell how the goal was reached, as no real one does.
         """
-        ids = self.replay.draw(PROBED_STEPS, np.random.default_rng(0))
-        achieved, desired, infos = self._arguments(ids, self._goals(DESIRED, ids))
-        shape, count = achieved.shape[1:], achieved[0].size
-        if count > MAX_PARTS:
-            return np.zeros(shape, dtype=bool)
-        met = self._rewards(Goals(achieved, achieved, infos))
+        rng = np.random.default_rng(0)
+        ids, others = self.replay.draw(2 * PROBED_STEPS, rng).reshape(2, -1)
+        achieved, desired, infos = self._arguments(ids, self._goals(DESIRED, others))
+        count, flat = achieved[0].size, achieved.reshape(len(ids), -1)
 
-        def counts(parts: np.ndarray) -> bool:
-            return bool((self._rewards(Goals(achieved, np.where(parts, desired, achieved), infos)) != met).any())
+        def effect(part: np.ndarray, beside: np.ndarray | bool) -> float:
+            """Of missing the goal in that part, where it is also missed in those ``beside`` it."""
+            goals = (np.where(each, desired.reshape(flat.shape), flat) for each in (beside | part, beside & ~part))
+            missed, met = (self._rewards(Goals(achieved, each.reshape(achieved.shape), infos)) for each in goals)
+            return float(np.abs(missed - met).mean()) + 1e-30
 
-        ignored = ~np.reshape([counts(each) for each in np.eye(count, dtype=bool).reshape(count, *shape)], shape)
-        return ignored & (not counts(ignored))  # each may be within a tolerance that together they exceed
+        # Each part may be within a tolerance that together they exceed, so half of the probes miss other parts too
+        beside, whole = rng.random(flat.shape) < np.linspace(-1, 1, len(ids))[:, None], effect(np.ones(count, bool), False)
+        weights = np.ones(count)
+        for place in range(min(count, PROBED_NUMBERS // count)):
+            weights[place] = min(effect(np.arange(count) == place, beside) / (SLIGHT * whole), 1.0)
+        return weights.reshape(achieved.shape[1:])
 
     def _desired(self, own: np.ndarray, goals: np.ndarray) -> np.ndarray:
         """What was achieved, unless the space of desired goals has no such value."""
         achieved, space = self._goals(ACHIEVED, goals), self.replay.observation_space[DESIRED]  # type: ignore[index]
         beyond = isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and achieved >= choice_sizes(space)
-        return np.where(self._ignored | beyond, own, achieved)
+        desired, slight = np.where(beyond, own, achieved).astype(own.dtype), self._weights < 1
+        mixed = self._weights[slight] * desired[:, slight] + (1 - self._weights[slight]) * own[:, slight]
+        desired[:, slight] = mixed if own.dtype.kind == "f" else mixed.round()
+        return desired
 
     def relabelled(self, obs: dict[str, np.ndarray], goals: np.ndarray) -> dict[str, np.ndarray]:
         """Rows whose goal is negative keep their own."""
