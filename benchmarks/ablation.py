@@ -17,7 +17,7 @@ JUDGED_ON = {
     "late-decay": ["mujoco_200k/Walker2d"],
     "reward-limit": ["glitch"],
     "traces": ["payback"],
-    "trace-cuts": ["plant"],
+    "trace-cuts": ["table"],
     "soap": ["plant"],
     "products": ["plant"],
     "compression": ["runaway"],

@@ -28,7 +28,7 @@ OFF: dict[str, dict[str, Any]] = {
     "late-decay": {"critics.schedule.MATURE_STEPS": 2**60},
     "prior-skill": {"critics.action_value.divergence": lambda *_: 0.0},
     "traces": dict(gae_lambda=0),
-    "trace-cuts": {"actions.gaussian.MIN_TRACE": 1.0, "actions.categorical.CUT": 0.0},
+    "trace-cuts": {"actions.categorical.CUT": 0.0},
     "soap": {"critics.soap.MAX_FACTOR_SIZE": 0},
     "products": {"critics.q_network.FACTOR_BOUND": 1e-6},
     "compression": {"critics.q_network.INPUT_KNEE": 1e4, "critics.q_network.VALUE_KNEE": 1e4},

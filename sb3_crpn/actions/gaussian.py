@@ -18,8 +18,6 @@ GAIN = 0.6  # the root mean square that the critic's slope in an action is scale
 NOISE_PULL = 1.0
 TURN = 2.0  # the size of the short horizon's slope beside that of the return's
 REACH = 0.6  # under full imitation, how far the critic may draw the mean from the logged actions, in their scatter about it
-ON_POLICY = 1.5  # the mean squared distance from the policy's mean, in deviations, beyond which lambda falls
-MIN_TRACE = 0.5  # of lambda
 
 
 class GaussianActions:
@@ -60,9 +58,8 @@ class GaussianActions:
         return {name: outputs.expanded(each[:, 0]) for name, each in found.items()}
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
-        """Traces are shortened after an unlikely action, but not cut: long ones offset a single critic's overestimation."""
-        deviations = (self.encode(actions) - self.encode(distribution.loc)) * self.units.radius / distribution.scale
-        return MIN_TRACE + (1 - MIN_TRACE) * (ON_POLICY / deviations.square().mean(1)).clamp(max=1)
+        """Traces are left whole: long ones offset a single critic's overestimation."""
+        return actions.new_ones(len(actions))
 
     def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
         raise ValueError("Continuous actions cannot be listed. Pass those to be valued: model.action_values(obs, actions).")

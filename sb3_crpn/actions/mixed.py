@@ -52,8 +52,7 @@ class MixedActions:
         return self.choices.state_values(outputs.given(self.amounts.near(distribution[0], rng)), distribution[1:], rng)
 
     def corrections(self, distribution: Any, actions: th.Tensor) -> th.Tensor:
-        amounts, picks = actions.tensor_split([self.n_amounts], 1)
-        return self.amounts.corrections(distribution[0], amounts) * self.choices.corrections(distribution[1:], picks)
+        return self.choices.corrections(distribution[1:], actions[:, self.n_amounts :])
 
     def listed_values(self, outputs: Outputs, distribution: Any) -> th.Tensor:
         return self.choices.listed_values(outputs.given(self.amounts.encode(distribution[0].loc)), distribution[1:])
