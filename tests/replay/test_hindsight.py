@@ -135,7 +135,7 @@ def test_parts_of_a_goal_stay_as_they_were_if_no_reward_depends_on_them_even_tog
     model = CRPN("MultiInputPolicy", Jumps(), n_critic_updates=1, seed=0).learn(1)
     ids = model.replay_buffer.steps()
     goals = model._hindsight().relabelled(model.replay_buffer.observations(ids), ids)["desired_goal"]
-    np.testing.assert_array_equal((goals < 1e-3).mean(0), kept)
+    np.testing.assert_array_equal((goals < 1e-3 if dense else goals == 0).mean(0), kept)
 
 
 @pytest.mark.slow

@@ -127,13 +127,14 @@ class Hindsight:
             """Of missing the goal in that part, where it is also missed in those ``beside`` it."""
             goals = (np.where(each, desired.reshape(flat.shape), flat) for each in (beside | part, beside & ~part))
             missed, met = (self._rewards(Goals(achieved, each.reshape(achieved.shape), infos)) for each in goals)
-            return float(np.abs(missed - met).mean()) + 1e-30
+            return float(np.abs(missed - met).mean())
 
         # Each part may be within a tolerance that together they exceed, so half of the probes miss other parts too
         beside, whole = rng.random(flat.shape) < np.linspace(-1, 1, len(ids))[:, None], effect(np.ones(count, bool), False)
         weights = np.ones(count)
         for place in range(min(count, PROBED_NUMBERS // count)):
-            weights[place] = min(effect(np.arange(count) == place, beside) / (SLIGHT * whole), 1.0)
+            if (found := effect(np.arange(count) == place, beside)) < SLIGHT * whole:
+                weights[place] = found / (SLIGHT * whole)
         return weights.reshape(achieved.shape[1:])
 
     def _desired(self, own: np.ndarray, goals: np.ndarray) -> np.ndarray:
